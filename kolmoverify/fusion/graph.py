@@ -1,0 +1,159 @@
+"""Scalar arithmetic recorded as a graph, with equal expressions shared."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+DOUBLE, FLOAT, BOOL = "double", "float", "i1"
+
+
+class Unsupported(Exception):
+    """The step cannot be fused, and runs eagerly."""
+
+
+class Node(NamedTuple):
+    """`operands` are positions of earlier nodes. `detail` is a constant's value in hexadecimal,
+    an input's (buffer, row), or the name of a function."""
+
+    operation: str
+    kind: str
+    operands: tuple[int, ...] = ()
+    detail: Any = None
+
+
+Operand: TypeAlias = "Value | float"
+
+
+class Graph:
+    def __init__(self, max_nodes: int) -> None:
+        self.max_nodes = max_nodes
+        self._nodes: list[Node] = []
+        self._values: dict[Node, Value] = {}
+
+    def add(self, operation: str, kind: str, *operands: "Value", detail: Any = None) -> "Value":
+        node = Node(operation, kind, tuple([operand.position for operand in operands]), detail)
+        if node not in self._values:
+            if len(self._nodes) >= self.max_nodes:
+                raise Unsupported("it is too large")
+            self._values[node] = Value(self, len(self._nodes), kind)
+            self._nodes.append(node)
+        return self._values[node]
+
+    def constant(self, number: float, kind: str) -> "Value":
+        with np.errstate(over="ignore"):
+            number = float(np.float32(number) if kind == FLOAT else number)
+        value = self.add("constant", kind, detail=number.hex())
+        value.number = number
+        return value
+
+    def needed_for(self, outputs: Sequence["Value"]) -> tuple[tuple[Node, ...], list[int]]:
+        """The nodes that the outputs depend on, renumbered, and the outputs' new positions."""
+        needed = {output.position for output in outputs}
+        for position in reversed(range(len(self._nodes))):
+            if position in needed:
+                needed.update(self._nodes[position].operands)
+        new = {old: position for position, old in enumerate(sorted(needed))}
+        nodes = [self._nodes[old] for old in new]
+        return (
+            tuple(n._replace(operands=tuple(new[old] for old in n.operands)) for n in nodes),
+            [new[output.position] for output in outputs],
+        )
+
+
+class Value:
+    """One scalar of one path. Products with 0 and 1 fold away, which makes sparse matrices and
+    the zeros in derivatives free."""
+
+    __slots__ = ("graph", "kind", "number", "position")
+
+    def __init__(self, graph: Graph, position: int, kind: str) -> None:
+        self.graph, self.position, self.kind = graph, position, kind
+        self.number: float | None = None  # of a constant
+
+    def like(self, other: Operand) -> "Value":
+        return other if isinstance(other, Value) else self.graph.constant(other, self.kind)
+
+    def apply(self, operation: str, *others: Operand, detail: Any = None) -> "Value":
+        return self.graph.add(operation, self.kind, self, *map(self.like, others), detail=detail)
+
+    def call(self, intrinsic: str, *others: Operand) -> "Value":
+        return self.apply("intrinsic", *others, detail=intrinsic)
+
+    def compare(self, predicate: str, other: Operand) -> "Value":
+        return self.graph.add("compare", BOOL, self, self.like(other), detail=predicate)
+
+    def select(self, if_true: Operand, if_false: Operand) -> "Value":
+        typed = if_true if isinstance(if_true, Value) else if_false
+        assert isinstance(typed, Value)
+        return self.graph.add("select", typed.kind, self, typed.like(if_true), typed.like(if_false))
+
+    def cast(self, kind: str) -> "Value":
+        if kind == self.kind:
+            return self
+        if kind == BOOL:
+            return self.compare("une", 0.0)
+        if self.number is not None:
+            return self.graph.constant(self.number, kind)
+        if self.kind == BOOL:
+            return self.select(self.graph.constant(1.0, kind), 0.0)
+        return self.graph.add("fpext" if kind == DOUBLE else "fptrunc", kind, self)
+
+    def fma(self, factor: Operand, term: Operand) -> "Value":
+        """self * factor + term, rounded once."""
+        factor, term = self.like(factor), self.like(term)
+        if {self.number, factor.number} & {0.0, 1.0} or term.number == 0:
+            return self * factor + term
+        return self.call("fma", factor, term)
+
+    def __add__(self, other: Operand) -> "Value":
+        other = self.like(other)
+        if self.kind == BOOL:
+            return self.apply("or", other)
+        if 0 in (self.number, other.number):
+            return other if self.number == 0 else self
+        return self.apply("fadd", other)
+
+    def __mul__(self, other: Operand) -> "Value":
+        other = self.like(other)
+        if self.kind == BOOL:
+            return self.apply("and", other)
+        if self.number == 0 or other.number == 1:
+            return self
+        if other.number == 0 or self.number == 1:
+            return other
+        return self.apply("fmul", other)
+
+    def __sub__(self, other: Operand) -> "Value":
+        return self if self.like(other).number == 0 else self.apply("fsub", other)
+
+    def __truediv__(self, other: Operand) -> "Value":
+        return self.apply("fdiv", other)
+
+    def __neg__(self) -> "Value":
+        return self.apply("fneg")
+
+    def __abs__(self) -> "Value":
+        return self.call("fabs")
+
+    def __lt__(self, other: Operand) -> "Value":
+        return self.compare("olt", other)
+
+    def __gt__(self, other: Operand) -> "Value":
+        return self.compare("ogt", other)
+
+    def __rsub__(self, other: float) -> "Value":
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: float) -> "Value":
+        return self.like(other) / self
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def isnan(self) -> "Value":
+        return self.compare("uno", self)
+
+    def isinf(self) -> "Value":
+        return abs(self).compare("oeq", math.inf)

@@ -1,0 +1,154 @@
+"""A step traced from torch and compiled to one loop."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kolmoverify.fusion.assembly import LANES, Program, assemble
+from kolmoverify.fusion.graph import BOOL, DOUBLE, Graph, Unsupported
+from kolmoverify.fusion.tracing import Tracer, kind_of
+
+Step: TypeAlias = Callable[[Tensor, Tensor, Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
+"""(t, h, carry, inputs) -> the next carry. Every tensor in the lists has paths as its first axis."""
+
+MAX_NODES = 16_000  # over both traced paths; compiling more takes seconds and gains little
+TRACED_PATHS = 2
+TILE_ENTRIES = 2048  # of the carry, so that it stays in the first-level cache between steps
+THREADS_REPAY_AFTER = 2**29  # operations in all: the threaded driver has to be loaded first
+THREADS_REPAY_PER_CALL = 2**18
+
+_operations_run = 0
+
+
+@dataclass(frozen=True)
+class Kernel:
+    entry: Any
+    size: int
+    frozen_h: float | None
+    """The only step size that it serves, if the step reads h as a Python number."""
+
+    def run(
+        self,
+        carry: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        t0: float,
+        h: float,
+        first_step: int,
+        *,
+        record: bool = False,
+    ) -> tuple[list[Tensor], Tensor]:
+        """Take one step per entry of the inputs, whose leading axes are (steps, paths).
+
+        Returns the last carry, and the values of the carry's first tensor after every step if
+        `record` is set and otherwise after the last.
+        """
+        steps, paths = inputs[0].shape[:2]
+        assert paths % LANES == 0
+        table = [first_step, steps, paths]
+        states = []
+        for number, tensor in enumerate(carry):
+            kept = steps + 1 if record and number == 0 else 1
+            state = tensor.new_empty(kept, *tensor.shape[1:], paths)
+            states.append(state.movedim(-1, 1))
+            states[-1][0] = tensor
+            table += [state.data_ptr(), 0 if kept == 1 else state.nbytes // kept]
+        buffers = [tensor.movedim(1, -1).contiguous() for tensor in inputs]
+        for buffer in buffers:
+            table += [buffer.data_ptr(), buffer.nbytes // steps]
+        rows = sum(tensor.numel() for tensor in carry) // paths
+        self._launch(np.array(table, np.int64), t0, h, paths, rows, self.size * steps * paths)
+        return [state[-1] for state in states], states[0][-steps:]
+
+    def _launch(
+        self, table: np.ndarray, t0: float, h: float, paths: int, rows: int, operations: int
+    ) -> None:
+        global _operations_run
+        _operations_run += operations
+        address = table.ctypes.data
+        threads = torch.get_num_threads()
+        tile = max(1, min(TILE_ENTRIES // rows, paths // threads) // LANES) * LANES
+        if operations < THREADS_REPAY_PER_CALL or _operations_run < THREADS_REPAY_AFTER:
+            self.entry(address, t0, h, 0, paths)
+            return
+        from kolmoverify.fusion.parallel import run_tiles
+        from kolmoverify.threads import torch_threads
+
+        with torch_threads():
+            run_tiles(self.entry, address, t0, h, paths, tile)
+
+
+def fuse(step: Step, t: float, h: float, carry: Sequence[Tensor], inputs: Sequence[Tensor]) -> Kernel:
+    """Compile the step, and check it against the eager one on these LANES example paths.
+
+    Raises `Unsupported`, with the reason, if the step cannot be compiled.
+    """
+    try:
+        program, frozen_h = _trace(step, t, h, carry, inputs, freeze_h=False), None
+    except Unsupported:
+        program, frozen_h = _trace(step, t, h, carry, inputs, freeze_h=True), h
+    kernel = Kernel(assemble(program), len(program.nodes), frozen_h)
+    # Another time and number of paths than in the trace expose whatever it froze by mistake.
+    expected = step(_scalar(t + h), _scalar(h), carry, inputs)
+    found, _ = kernel.run(carry, [tensor[None] for tensor in inputs], t, h, 1)
+    for before, eager, fused in zip(carry, expected, found, strict=True):
+        eps = torch.finfo(eager.dtype).eps
+        allowed = eps**0.5 * (eager - before).abs().nan_to_num().amax(0) + 64 * eps * eager.abs()
+        same = ((eager - fused).abs() <= allowed) | (eager == fused) | eager.isnan() & fused.isnan()
+        if not same.all():
+            raise Unsupported("it gives other results when it is run again")
+    return kernel
+
+
+def _scalar(number: float) -> Tensor:
+    return torch.tensor(number, dtype=torch.float64)
+
+
+def _trace(
+    step: Step,
+    t: float,
+    h: float,
+    carry: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    *,
+    freeze_h: bool,
+) -> Program:
+    graph = Graph(MAX_NODES)
+    tracer = Tracer(graph)
+    time, size = _scalar(t), _scalar(h)
+    tracer.write(time, graph.add("scalar", DOUBLE, detail="t"))
+    if not freeze_h:
+        tracer.write(size, graph.add("scalar", DOUBLE, detail="h"))
+    examples = [tensor[:TRACED_PATHS].detach().clone() for tensor in (*carry, *inputs)]
+    for buffer, example in enumerate(examples):
+        kind = kind_of(example.dtype)
+        if kind == BOOL:
+            raise Unsupported("it carries booleans")
+        symbols = [
+            graph.add(operation, kind, detail=(buffer, row))
+            for operation in ("input", "neighbour")
+            for row in range(example[0].numel())
+        ]
+        tracer.write(example, np.array(symbols, object).reshape(example.shape))
+    try:
+        with tracer.recording():
+            results = step(time, size, examples[: len(carry)], examples[len(carry) :])
+    except Exception as error:
+        # Whatever stops the trace, the eager step decides whether it is the user's error.
+        raise Unsupported(str(error)) from error
+    if [(r.shape, r.dtype) for r in results] != [(e.shape, e.dtype) for e in examples[: len(carry)]]:
+        raise Unsupported("its state changes shape")
+
+    def needed_by(path: int) -> tuple[Any, list[int]]:
+        return graph.needed_for([v for r in results for v in tracer.read(r)[path : path + 1].flat])
+
+    nodes, positions = needed_by(0)
+    reads_neighbour = any(node.operation == "neighbour" for node in nodes)
+    if reads_neighbour or any(node.operation == "input" for node in needed_by(1)[0]):
+        raise Unsupported("one path depends on another")
+    places = [(buffer, row) for buffer, r in enumerate(results) for row in range(r[0].numel())]
+    stores = tuple((*place, node) for place, node in zip(places, positions, strict=True))
+    return Program(nodes, stores, len(examples))

@@ -1,0 +1,19 @@
+"""Brownian increments and areas, from counter-based normals."""
+
+from kolmoverify.noise.brownian import MAX_STREAM, BrownianPaths
+from kolmoverify.noise.inputs import NEEDS, Increments, Noise, shape_of
+from kolmoverify.noise.joining import Coarsener, join
+from kolmoverify.noise.normals import MAX_STEPS, Normals
+
+__all__ = [
+    "MAX_STEPS",
+    "MAX_STREAM",
+    "NEEDS",
+    "BrownianPaths",
+    "Coarsener",
+    "Increments",
+    "Noise",
+    "Normals",
+    "join",
+    "shape_of",
+]

@@ -1,0 +1,25 @@
+"""The scheme declaration and the built-in schemes, one file per family."""
+
+from typing import Any
+
+from kolmoverify import arguments
+from kolmoverify.errors import InputError
+from kolmoverify.schemes.definition import Scheme, scheme
+from kolmoverify.schemes.euler import euler
+from kolmoverify.schemes.milstein import milstein, milstein_area
+
+BUILT_IN: dict[str, Scheme] = {each.name: each for each in (euler, milstein, milstein_area)}
+
+
+def resolve(given: Any) -> Scheme:
+    """A scheme from its name, itself, or an undecorated step function."""
+    if isinstance(given, Scheme):
+        return given
+    if isinstance(given, str):
+        return BUILT_IN[arguments.choice("scheme", given.lower().replace("_", "-"), BUILT_IN)]
+    if callable(given):
+        return scheme(given)
+    raise InputError(f"scheme={given!r}: pass a built-in name or a function under @kv.scheme.")
+
+
+__all__ = ["BUILT_IN", "Scheme", "resolve", "scheme"]

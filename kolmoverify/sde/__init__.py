@@ -1,0 +1,16 @@
+"""The equation, its calculus and its noise class."""
+
+from kolmoverify.sde.equation import SDE, Time
+from kolmoverify.sde.probing import prepare, spread_rows
+from kolmoverify.sde.structure import CALCULI, NOISE_CLASSES, Structure, containing
+
+__all__ = [
+    "CALCULI",
+    "NOISE_CLASSES",
+    "SDE",
+    "Structure",
+    "Time",
+    "containing",
+    "prepare",
+    "spread_rows",
+]

@@ -1,0 +1,23 @@
+"""Step coupled paths in blocks, on any device."""
+
+from kolmoverify.simulation.functionals import PathFunctional, asian, barrier, lookback
+from kolmoverify.simulation.paths import simulate, simulate_coupled
+from kolmoverify.simulation.setup import Setup
+from kolmoverify.simulation.stepper import Carry, Stepper, scalar
+from kolmoverify.simulation.sweep import Block, Sweep, Track
+
+__all__ = [
+    "Block",
+    "Carry",
+    "PathFunctional",
+    "Setup",
+    "Stepper",
+    "Sweep",
+    "Track",
+    "asian",
+    "barrier",
+    "lookback",
+    "scalar",
+    "simulate",
+    "simulate_coupled",
+]

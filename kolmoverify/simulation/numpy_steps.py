@@ -1,0 +1,58 @@
+"""Let a scheme that is written in NumPy run in the torch loop."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kolmoverify.errors import InputError
+from kolmoverify.noise import Noise
+from kolmoverify.schemes import Scheme
+from kolmoverify.sde import SDE
+
+
+def _to_numpy(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().numpy()
+
+
+class NumpySDE:
+    """The methods of an `SDE`, taking and returning NumPy arrays."""
+
+    def __init__(self, sde: SDE, like: Tensor) -> None:
+        self._sde, self._like = sde, like
+        self.dim = sde.dim
+
+    def __getattr__(self, name: str) -> Callable[..., np.ndarray]:
+        method = getattr(self._sde, name)
+
+        def on_arrays(t: float, *arrays: np.ndarray) -> np.ndarray:
+            tensors = [torch.tensor(array).to(self._like) for array in arrays]
+            return _to_numpy(method(torch.tensor(t, dtype=torch.float64), *tensors))
+
+        return on_arrays
+
+
+def on_tensors(scheme: Scheme) -> Scheme:
+    """The same scheme, taking and returning tensors. Its state stays as it is."""
+
+    def step(sde: SDE, t: Tensor, x: Tensor, h: Tensor, noise: Noise, *state: Any) -> Any:
+        arrays = Noise(**{name: _to_numpy(value) for name, value in vars(noise).items()})
+        with np.errstate(all="ignore"):  # blow-ups are counted at the end
+            result = scheme(NumpySDE(sde, x), float(t), _to_numpy(x), float(h), arrays, *state)
+        moved, *rest = result if isinstance(result, tuple) else (result,)
+        if not isinstance(moved, np.ndarray):
+            raise InputError(
+                f"{scheme.name} returned a {type(moved).__name__}: with array='numpy', return a "
+                "NumPy array of shape (paths, d)."
+            )
+        tensor = torch.from_numpy(np.ascontiguousarray(moved)).to(x)
+        return (tensor, *rest) if rest else tensor
+
+    def init(sde: SDE, t: Tensor, x: Tensor) -> Any:
+        assert scheme.init is not None
+        return scheme.init(NumpySDE(sde, x), float(t), _to_numpy(x))
+
+    return replace(scheme, step=step, init=scheme.init and init, array="torch")

@@ -1,0 +1,72 @@
+"""Turn a user's arguments into a checked equation, start and time span."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from kolmoverify import arguments, schemes
+from kolmoverify.errors import InputError
+from kolmoverify.schemes import Scheme
+from kolmoverify.sde import SDE, prepare
+from kolmoverify.simulation.functionals import PathFunctional
+from kolmoverify.simulation.stepper import Stepper
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A prepared equation, with x0 of shape (1, d) or (paths, d) on the job's device."""
+
+    sde: SDE
+    x0: Tensor
+    t0: float
+    T: float
+
+    @classmethod
+    def of(
+        cls,
+        sde: SDE,
+        x0: Any,
+        T: Any,
+        t0: Any = 0.0,
+        dtype: Any = "float64",
+        device: Any = "cpu",
+        paths: int = 1,
+    ) -> "Setup":
+        if not isinstance(sde, SDE):
+            raise InputError(f"sde={sde!r}: pass a kv.SDE(drift, diffusion, dim).")
+        t0, T = arguments.finite("t0", t0), arguments.finite("T", T)
+        if t0 >= T:
+            raise InputError(f"T={T:g}: the end time must be above the start time t0={t0:g}.")
+        x = arguments.finite_tensor("x0", x0, arguments.dtype(dtype)).to(arguments.device(device))
+        d = sde.dim
+        if x.shape not in ((), (d,), (1, d), (paths, d)):
+            each = f", or ({paths}, {d}) with a row per path" if paths > 1 else ""
+            raise InputError(
+                f"x0 has shape {tuple(x.shape)}, but dim={d}: pass a number, shape ({d},){each}."
+            )
+        x = x if x.ndim == 2 else x.expand(1, d)
+        return cls(prepare(sde, x, t0, T), x, t0, T)
+
+    def stepper(
+        self, scheme: Scheme, functional: PathFunctional | None = None, compile: bool | None = None
+    ) -> Stepper:
+        if compile not in (None, True, False):
+            raise InputError(f"compile={compile!r}: pass True, False, or None to let it decide.")
+        return Stepper(self.sde, scheme, self.x0, self.t0, functional=functional, compile=compile)
+
+    def fitting(self, given: Any) -> Scheme:
+        """The scheme, refused if it is not meant for this equation: it could converge to another."""
+        scheme, classes = schemes.resolve(given), self.sde.structure.classes
+        if scheme.noise not in classes:
+            names = [name for name, each in schemes.BUILT_IN.items() if each.noise in classes]
+            raise InputError(
+                f"scheme={scheme.name!r} is for {scheme.noise} noise, but this equation's noise is "
+                f"{self.sde.structure.narrowest}: choose from {', '.join(names)}."
+            )
+        model = getattr(scheme.sde, "sde", scheme.sde)
+        if isinstance(model, SDE) and not model.has_coefficients_of(self.sde):
+            raise InputError(
+                f"scheme={scheme.name!r} is tied to another equation: pass the one in its sde=."
+            )
+        return scheme

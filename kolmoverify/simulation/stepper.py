@@ -1,0 +1,175 @@
+"""One scheme on one equation: its step, checked once, and run eagerly or fused."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from kolmoverify import arguments
+from kolmoverify.errors import InputError
+from kolmoverify.fusion import LANES, Kernel, Unsupported, fuse
+from kolmoverify.noise import Increments, Noise, shape_of
+from kolmoverify.schemes import Scheme
+from kolmoverify.sde import SDE, spread_rows
+from kolmoverify.simulation.functionals import PathFunctional
+from kolmoverify.simulation.numpy_steps import on_tensors
+
+# A cost model instead of a clock, so that the same call always takes the same route.
+SECONDS_PER_CALL = 8e-6
+SECONDS_PER_ENTRY = 3e-10
+COMPILE_SECONDS = 0.05
+
+logger = logging.getLogger("kolmoverify")
+
+
+class Carry(NamedTuple):
+    """All that passes from step to step: x, the scheme's state and the functional's memory."""
+
+    x: Tensor
+    state: Any = ()
+    memory: Any = ()
+
+
+class Stepper:
+    """`sde` is a prepared equation, and x0 holds examples of starting points, (n, d).
+
+    `compile` is True, False, or None to compile once the work so far repays it.
+    """
+
+    def __init__(
+        self,
+        sde: SDE,
+        scheme: Scheme,
+        x0: Tensor,
+        t0: float,
+        *,
+        functional: PathFunctional | None = None,
+        compile: bool | None = None,
+    ) -> None:
+        self.sde = sde.in_calculus(scheme.calculus)
+        self.scheme = on_tensors(scheme) if scheme.array == "numpy" else scheme
+        self.inputs = ("dW", *scheme.needs)
+        self.t0 = t0
+        self._functional = functional
+        self._example = spread_rows(x0, LANES)
+        self._compile = compile if x0.is_cpu and scheme.array == "torch" else False
+        self._kernels: dict[float | None, Kernel] = {}
+        self._calls_per_step = 0
+        self._eager_seconds = 0.0
+
+    def start(self, x: Tensor, t: float | None = None) -> Carry:
+        init, time = self.scheme.init, scalar(self.t0 if t is None else t)
+        state = () if init is None else init(self.sde, time, x)
+        return Carry(x, state, () if self._functional is None else self._functional.start(x))
+
+    def step(self, t: Tensor, h: Tensor, carry: Carry, increments: Increments) -> Carry:
+        x, state, memory = carry
+        noise = Noise.of({name: increments[name] for name in self.inputs}, h)
+        if self.scheme.init is None:
+            moved = self.scheme(self.sde, t, x, h, noise)
+        else:
+            result = self.scheme(self.sde, t, x, h, noise, state)
+            if not (isinstance(result, tuple) and len(result) == 2):
+                raise InputError(f"{self.scheme.name} has init=, so it must return (x, state).")
+            moved, state = result
+        arguments.returned(self.scheme.name, moved, x.shape, "(paths, d)", x)
+        if self._functional is not None:
+            memory = self._functional.update(self.sde, t, x, h, moved, memory)
+        return Carry(moved, state, memory)
+
+    def plan(self, h: float, steps: int, paths: int) -> bool:
+        """Check the step, and compile it if this much work repays that. Says if it is fused."""
+        self._calls_per_step = self._calls_per_step or self._check(h)
+        per_call = SECONDS_PER_CALL + SECONDS_PER_ENTRY * paths * self.sde.dim
+        self._eager_seconds += steps * self._calls_per_step * per_call
+        repays = self._compile is None and self._eager_seconds > COMPILE_SECONDS
+        if self._kernel(h) is None and (self._compile or repays):
+            try:
+                kernel = self._fuse(h)
+                self._kernels[kernel.frozen_h] = kernel
+            except Unsupported as reason:
+                logger.info("%s runs eagerly: %s", self.scheme.name, reason)
+                self._compile = False
+        return self._kernel(h) is not None
+
+    def advance(
+        self, carry: Carry, increments: Increments, h: float, first_step: int, *, record: bool
+    ) -> tuple[Carry, Tensor]:
+        """Take a chunk of steps. Also returns x after each if `record`, or else after the last."""
+        inputs = [increments[name] for name in self.inputs]
+        if (kernel := self._kernel(h)) is not None:
+            leaves, layout = tree_flatten(carry)
+            leaves, states = kernel.run(leaves, inputs, self.t0, h, first_step, record=record)
+            return tree_unflatten(leaves, layout), states
+        numbers = torch.arange(first_step, first_step + len(inputs[0]), dtype=torch.float64)
+        size, visited = scalar(h), []
+        for t, *drawn in zip(self.t0 + numbers * h, *inputs, strict=True):
+            carry = self.step(t, size, carry, dict(zip(self.inputs, drawn, strict=True)))
+            carry = _detached(carry) if carry.x.requires_grad else carry
+            if record:
+                visited.append(carry.x)
+        return carry, torch.stack(visited).detach() if record else carry.x[None]
+
+    def _kernel(self, h: float) -> Kernel | None:
+        return self._kernels.get(None) or self._kernels.get(h)
+
+    def _example_increments(self, h: float) -> dict[str, Tensor]:
+        generator, m = torch.Generator().manual_seed(0), self.sde.structure.noise_dim
+        shapes = {name: (LANES, *shape_of(name, m)) for name in self.inputs}
+        return {
+            name: torch.randn(shape, generator=generator).to(self._example) * h**0.5
+            for name, shape in shapes.items()
+        }
+
+    def _check(self, h: float) -> int:
+        """Take one step on copies. Returns how many torch calls it made."""
+        given = {"t": scalar(self.t0), "h": scalar(h), "x": self._example}
+        given |= self._example_increments(h)
+        copies = {name: value.clone() for name, value in given.items()}
+        carry = self.start(copies["x"])
+        with _CallCounter() as counter:
+            self.step(copies["t"], copies["h"], carry, copies)
+        for name, value in given.items():
+            if not torch.equal(value, copies[name]):
+                raise InputError(
+                    f"{self.scheme.name} changed its input {name} in place, and other step sizes "
+                    f"share it: write `{name} = {name} + ...` instead of `{name} += ...`."
+                )
+        return counter.calls
+
+    def _fuse(self, h: float) -> Kernel:
+        leaves, layout = tree_flatten(self.start(self._example))
+        if not all(isinstance(leaf, Tensor) and leaf.shape[:1] == (LANES,) for leaf in leaves):
+            raise Unsupported("its state is not made of tensors with one row per path")
+
+        def flat_step(
+            t: Tensor, h: Tensor, carry: Sequence[Tensor], drawn: Sequence[Tensor]
+        ) -> list[Tensor]:
+            increments = dict(zip(self.inputs, drawn, strict=True))
+            moved = self.step(t, h, tree_unflatten(carry, layout), increments)
+            return [leaf.detach() for leaf in tree_flatten(moved)[0]]
+
+        return fuse(flat_step, self.t0, h, leaves, list(self._example_increments(h).values()))
+
+
+def scalar(number: float) -> Tensor:
+    return torch.tensor(number, dtype=torch.float64)
+
+
+def _detached(carry: Carry) -> Carry:
+    """Keeps a step that calls autograd from growing one graph over the whole path."""
+    leaves, layout = tree_flatten(carry)
+    return tree_unflatten([v.detach() if isinstance(v, Tensor) else v for v in leaves], layout)
+
+
+class _CallCounter(TorchFunctionMode):
+    calls = 1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.calls += 10 if func is torch.autograd.grad else isinstance(result, Tensor)
+        return result
