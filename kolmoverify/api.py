@@ -1,6 +1,7 @@
 """The public names, which `kolmoverify` offers at its top level."""
 
 from kolmoverify.errors import BlowUpWarning, InputError, NotReachedWarning
+from kolmoverify.multilevel import Estimate, mlmc
 from kolmoverify.noise import Noise
 from kolmoverify.schemes import Scheme, scheme
 from kolmoverify.sde import SDE
@@ -24,6 +25,8 @@ __all__ = [
     "asian",
     "barrier",
     "lookback",
+    "mlmc",
+    "Estimate",
     "scheme",
     "simulate",
     "simulate_coupled",

@@ -1,20 +1,40 @@
 """Elementary functions as plain arithmetic, since calls into the C library do not vectorise.
 
-Each reduces its argument, then sums a Taylor series that is cut below float64 rounding.
+Each reduces its argument, then sums a polynomial whose error is below float64 rounding.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
+
+import torch
 
 from kolmoverify.fusion.graph import DOUBLE, Operand, Value
 
+
+def economised(series: Sequence[Fraction], reach: float, terms: int) -> list[float]:
+    """A power series on [0, reach], cut to `terms` coefficients with nearly the least error.
+
+    Each dropped power is traded for the rest of the Chebyshev polynomial of its degree.
+    """
+    kept = list(series)
+    for n in reversed(range(terms, len(series))):
+        chebyshev = [
+            Fraction(n * math.comb(n + k, 2 * k), n + k) * (-4 / Fraction(reach)) ** k
+            for k in range(n + 1)
+        ]
+        kept = [kept[k] - kept[n] * chebyshev[k] / chebyshev[n] for k in range(n)]
+    return [float(coefficient) for coefficient in kept]
+
+
 # Each constant is split into float64 parts, so that the reduction loses nothing.
-_PI = (math.pi, 1.2246467991473532e-16, -2.9947698097183397e-33)
+_PI = (math.pi, 1.2246467991473532e-16)
 _LN_2 = (math.log(2), 2.3190468138462996e-17)
-_SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 11)]
+_ROUNDER = 1.5 * 2**52  # adding it rounds to a whole number, which is left in the lowest bits
+_SINE = economised([Fraction((-1) ** k, math.factorial(2 * k + 1)) for k in range(1, 13)], 2.48, 8)
 _EXPM1 = [1 / math.factorial(k) for k in range(2, 14)]
-_ATANH = [2 / (2 * k + 1) for k in range(1, 11)]
+_ATANH = economised([Fraction(2, 2 * k + 1) for k in range(1, 13)], 0.0295, 7)
 
 
 def _in_double(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
@@ -45,17 +65,26 @@ def at_most(x: Value, bound: Operand) -> Value:
 
 def _shifted_sine(x: Value, shift: float) -> Value:
     """sin(x + shift * pi)."""
-    turns = x.fma(1 / math.pi, shift).call("rint")
-    r = _less_multiple(x, turns - shift, _PI)
-    # Only past 2^52, where neighbouring floats are a radian apart, can r leave this range.
-    square = at_most(r * r, 4.0)
-    sine = (r * square).fma(_polynomial(_SINE, square), r)
-    half = turns * 0.5
-    return (abs(r) > 2.0).select(0.0, (half > half.call("floor")).select(-sine, sine))
+    rounded = x.fma(1 / math.pi, shift) + _ROUNDER if shift else x.fma(1 / math.pi, _ROUNDER)
+    r = _less_multiple(x, rounded - _ROUNDER - shift, _PI)
+    # Only near 2^52, where neighbouring floats are a radian apart, can r leave this range.
+    r = at_most(at_least(r, -1.574), 1.574)
+    sine = (r * r * r).fma(_polynomial(_SINE, r * r), r)
+    return (sine.view(torch.int64) ^ rounded.view(torch.int64) << 63).view(torch.float64)
 
 
 sin = _in_double(lambda x: _shifted_sine(x, 0.0))
 cos = _in_double(lambda x: _shifted_sine(x, 0.5))
+
+
+def _power_of_two(k: Value) -> Value:
+    return ((k + (_ROUNDER + 1023)).view(torch.int64) << 52).view(torch.float64)
+
+
+def _mantissa_and_exponent(x: Value) -> tuple[Value, Value]:
+    bits = x.view(torch.int64)
+    mantissa = (bits & (2**52 - 1) | 1023 << 52).view(torch.float64)
+    return mantissa, (bits >> 52 | (1023 + 52) << 52).view(torch.float64) - (2.0**52 + 1023)
 
 
 def _exp_parts(x: Value) -> tuple[Value, Value]:
@@ -69,13 +98,13 @@ def _exp_parts(x: Value) -> tuple[Value, Value]:
 def exp(x: Value) -> Value:
     k, p = _exp_parts(at_most(at_least(x, -750.0), 710.0))
     half = (k * 0.5).call("floor")  # two factors reach the subnormals and infinity
-    return (1.0 + p) * half.apply("power_of_two") * (k - half).apply("power_of_two")
+    return (1.0 + p) * _power_of_two(half) * _power_of_two(k - half)
 
 
 @_in_double
 def tanh(x: Value) -> Value:
     k, p = _exp_parts(at_most(abs(x), 20.0) * 2.0)
-    scale = k.apply("power_of_two")
+    scale = _power_of_two(k)
     expm1 = scale.fma(p, scale - 1.0)
     return (expm1 / (expm1 + 2.0)).call("copysign", x)
 
@@ -83,8 +112,7 @@ def tanh(x: Value) -> Value:
 @_in_double
 def log(x: Value) -> Value:
     subnormal = x < 2.0**-1022
-    normal = subnormal.select(x * 2.0**64, x)
-    mantissa, exponent = normal.apply("mantissa"), normal.apply("exponent")
+    mantissa, exponent = _mantissa_and_exponent(subnormal.select(x * 2.0**64, x))
     high = mantissa > math.sqrt(2)
     mantissa = high.select(mantissa * 0.5, mantissa)
     exponent = high.select(exponent + 1.0, exponent) - subnormal.cast(DOUBLE) * 64.0
@@ -92,7 +120,7 @@ def log(x: Value) -> Value:
     series = (s * s * s).fma(_polynomial(_ATANH, s * s), s * 2.0)
     regular = exponent.fma(_LN_2[0], exponent.fma(_LN_2[1], series))
     special = x.compare("oeq", 0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
-    return ((x > 0.0) * (x < math.inf)).select(regular, special)
+    return ((x > 0.0) & (x < math.inf)).select(regular, special)
 
 
 def power(x: Value, exponent: Value) -> Value:

@@ -1,12 +1,29 @@
 """Scalar arithmetic recorded as a graph, with equal expressions shared."""
 
-import math
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 
-DOUBLE, FLOAT, BOOL = "double", "float", "i1"
+DOUBLE, FLOAT, BOOL, LONG, INT = "double", "float", "i1", "i64", "i32"
+KINDS = {
+    torch.float64: DOUBLE,
+    torch.float32: FLOAT,
+    torch.bool: BOOL,
+    torch.int64: LONG,
+    torch.int32: INT,
+}
+_CONVERSIONS = {
+    (FLOAT, DOUBLE): "fpext",
+    (DOUBLE, FLOAT): "fptrunc",
+    (LONG, INT): "trunc",
+    (INT, FLOAT): "sitofp",
+    (INT, DOUBLE): "sitofp",
+    (LONG, FLOAT): "sitofp",
+    (LONG, DOUBLE): "sitofp",
+}
 
 
 class Unsupported(Exception):
@@ -14,8 +31,8 @@ class Unsupported(Exception):
 
 
 class Node(NamedTuple):
-    """`operands` are positions of earlier nodes. `detail` is a constant's value in hexadecimal,
-    an input's (buffer, row), or the name of a function."""
+    """`operands` are positions of earlier nodes. `detail` is a constant as LLVM spells it, an
+    input's (buffer, row), a parameter's number, or the name of a function."""
 
     operation: str
     kind: str
@@ -42,11 +59,29 @@ class Graph:
         return self._values[node]
 
     def constant(self, number: float, kind: str) -> "Value":
-        with np.errstate(over="ignore"):
-            number = float(np.float32(number) if kind == FLOAT else number)
-        value = self.add("constant", kind, detail=number.hex())
+        if kind in (DOUBLE, FLOAT):
+            with np.errstate(over="ignore"):
+                number = float(np.float32(number) if kind == FLOAT else number)
+            spelling = f"0x{struct.pack('>d', number).hex()}"
+        else:
+            spelling = str(int(bool(number) if kind == BOOL else number))
+        value = self.add("constant", kind, detail=spelling)
         value.number = number
         return value
+
+    def parameter(self, number: int, kind: str) -> "Value":
+        """A whole number or float64 that is the same for all paths, and is given at the launch."""
+        return self.add("parameter", kind, detail=number)
+
+    @property
+    def step(self) -> "Value":
+        """Counts the steps of a launch from 0."""
+        return self.add("step", LONG)
+
+    @property
+    def path(self) -> "Value":
+        """Counts the paths of a launch from 0."""
+        return self.add("path", LONG)
 
     def needed_for(self, outputs: Sequence["Value"]) -> tuple[tuple[Node, ...], list[int]]:
         """The nodes that the outputs depend on, renumbered, and the outputs' new positions."""
@@ -82,6 +117,8 @@ class Value:
         return self.apply("intrinsic", *others, detail=intrinsic)
 
     def compare(self, predicate: str, other: Operand) -> "Value":
+        if self.kind not in (DOUBLE, FLOAT):
+            return self.cast(DOUBLE).compare(predicate, self.like(other).cast(DOUBLE))
         return self.graph.add("compare", BOOL, self, self.like(other), detail=predicate)
 
     def select(self, if_true: Operand, if_false: Operand) -> "Value":
@@ -98,7 +135,18 @@ class Value:
             return self.graph.constant(self.number, kind)
         if self.kind == BOOL:
             return self.select(self.graph.constant(1.0, kind), 0.0)
-        return self.graph.add("fpext" if kind == DOUBLE else "fptrunc", kind, self)
+        if (self.kind, kind) not in _CONVERSIONS:
+            raise Unsupported(f"it converts {self.kind} to {kind}")
+        return self.graph.add("convert", kind, self, detail=_CONVERSIONS[self.kind, kind])
+
+    def to(self, dtype: torch.dtype) -> "Value":
+        return self.cast(KINDS[dtype])
+
+    def view(self, dtype: torch.dtype) -> "Value":
+        return self.graph.add("convert", KINDS[dtype], self, detail="bitcast")
+
+    def _arithmetic(self, operation: str, other: Operand) -> "Value":
+        return self.apply(operation if self.kind in (LONG, INT) else f"f{operation}", other)
 
     def fma(self, factor: Operand, term: Operand) -> "Value":
         """self * factor + term, rounded once."""
@@ -110,23 +158,23 @@ class Value:
     def __add__(self, other: Operand) -> "Value":
         other = self.like(other)
         if self.kind == BOOL:
-            return self.apply("or", other)
+            return self | other
         if 0 in (self.number, other.number):
             return other if self.number == 0 else self
-        return self.apply("fadd", other)
+        return self._arithmetic("add", other)
 
     def __mul__(self, other: Operand) -> "Value":
         other = self.like(other)
         if self.kind == BOOL:
-            return self.apply("and", other)
+            return self & other
         if self.number == 0 or other.number == 1:
             return self
         if other.number == 0 or self.number == 1:
             return other
-        return self.apply("fmul", other)
+        return self._arithmetic("mul", other)
 
     def __sub__(self, other: Operand) -> "Value":
-        return self if self.like(other).number == 0 else self.apply("fsub", other)
+        return self if self.like(other).number == 0 else self._arithmetic("sub", other)
 
     def __truediv__(self, other: Operand) -> "Value":
         return self.apply("fdiv", other)
@@ -136,6 +184,22 @@ class Value:
 
     def __abs__(self) -> "Value":
         return self.call("fabs")
+
+    def __and__(self, other: Operand) -> "Value":
+        return self.apply("and", other)
+
+    def __or__(self, other: Operand) -> "Value":
+        return self.apply("or", other)
+
+    def __xor__(self, other: Operand) -> "Value":
+        return self.apply("xor", other)
+
+    def __lshift__(self, bits: int) -> "Value":
+        return self.apply("shl", bits)
+
+    def __rshift__(self, bits: int) -> "Value":
+        """Fills 64-bit integers with zeros, since AVX2 cannot extend their sign."""
+        return self.apply("lshr" if self.kind == LONG else "ashr", bits)
 
     def __lt__(self, other: Operand) -> "Value":
         return self.compare("olt", other)
@@ -156,4 +220,4 @@ class Value:
         return self.compare("uno", self)
 
     def isinf(self) -> "Value":
-        return abs(self).compare("oeq", math.inf)
+        return abs(self).compare("oeq", np.inf)

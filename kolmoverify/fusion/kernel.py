@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kolmoverify.fusion.assembly import LANES, Program, assemble
-from kolmoverify.fusion.graph import BOOL, DOUBLE, Graph, Unsupported
+from kolmoverify.fusion.assembly import LANES, Program
+from kolmoverify.fusion.graph import BOOL, DOUBLE, LONG, Graph, Unsupported
+from kolmoverify.fusion.launching import Feed, Launcher
 from kolmoverify.fusion.tracing import Tracer, kind_of
 
 Step: TypeAlias = Callable[[Tensor, Tensor, Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
@@ -17,24 +18,20 @@ Step: TypeAlias = Callable[[Tensor, Tensor, Sequence[Tensor], Sequence[Tensor]],
 
 MAX_NODES = 16_000  # over both traced paths; compiling more takes seconds and gains little
 TRACED_PATHS = 2
-TILE_ENTRIES = 2048  # of the carry, so that it stays in the first-level cache between steps
-THREADS_REPAY_AFTER = 2**29  # operations in all: the threaded driver has to be loaded first
-THREADS_REPAY_PER_CALL = 2**18
-
-_operations_run = 0
+TILE_ENTRIES = 1024  # of the carry, so that it stays in the first-level cache between steps
+WIDE_UP_TO = 600  # nodes: past this, wide vectors spill and compile slowly
 
 
 @dataclass(frozen=True)
 class Kernel:
-    entry: Any
-    size: int
+    launcher: Launcher
     frozen_h: float | None
     """The only step size that it serves, if the step reads h as a Python number."""
 
     def run(
         self,
         carry: Sequence[Tensor],
-        inputs: Sequence[Tensor],
+        inputs: Sequence[Tensor | Feed],
         t0: float,
         h: float,
         first_step: int,
@@ -47,38 +44,18 @@ class Kernel:
         `record` is set and otherwise after the last.
         """
         steps, paths = inputs[0].shape[:2]
-        assert paths % LANES == 0
-        table = [first_step, steps, paths]
-        states = []
+        buffers_in, buffers_out = [], []
         for number, tensor in enumerate(carry):
             kept = steps + 1 if record and number == 0 else 1
             state = tensor.new_empty(kept, *tensor.shape[1:], paths)
-            states.append(state.movedim(-1, 1))
-            states[-1][0] = tensor
-            table += [state.data_ptr(), 0 if kept == 1 else state.nbytes // kept]
-        buffers = [tensor.movedim(1, -1).contiguous() for tensor in inputs]
-        for buffer in buffers:
-            table += [buffer.data_ptr(), buffer.nbytes // steps]
-        rows = sum(tensor.numel() for tensor in carry) // paths
-        self._launch(np.array(table, np.int64), t0, h, paths, rows, self.size * steps * paths)
-        return [state[-1] for state in states], states[0][-steps:]
-
-    def _launch(
-        self, table: np.ndarray, t0: float, h: float, paths: int, rows: int, operations: int
-    ) -> None:
-        global _operations_run
-        _operations_run += operations
-        address = table.ctypes.data
-        threads = torch.get_num_threads()
-        tile = max(1, min(TILE_ENTRIES // rows, paths // threads) // LANES) * LANES
-        if operations < THREADS_REPAY_PER_CALL or _operations_run < THREADS_REPAY_AFTER:
-            self.entry(address, t0, h, 0, paths)
-            return
-        from kolmoverify.fusion.parallel import run_tiles
-        from kolmoverify.threads import torch_threads
-
-        with torch_threads():
-            run_tiles(self.entry, address, t0, h, paths, tile)
+            state[0] = tensor.movedim(0, -1)
+            buffers_in.append(state)
+            buffers_out.append(state[-steps:])
+        drawn = [v if isinstance(v, Feed) else v.movedim(1, -1).contiguous() for v in inputs]
+        tile = TILE_ENTRIES * paths // sum(tensor.numel() for tensor in carry)
+        self.launcher([*buffers_in, *drawn, *buffers_out], (first_step, t0, h), steps, tile)
+        states = [state.movedim(-1, 1) for state in buffers_out]
+        return [state[-1] for state in states], states[0]
 
 
 def fuse(step: Step, t: float, h: float, carry: Sequence[Tensor], inputs: Sequence[Tensor]) -> Kernel:
@@ -90,7 +67,7 @@ def fuse(step: Step, t: float, h: float, carry: Sequence[Tensor], inputs: Sequen
         program, frozen_h = _trace(step, t, h, carry, inputs, freeze_h=False), None
     except Unsupported:
         program, frozen_h = _trace(step, t, h, carry, inputs, freeze_h=True), h
-    kernel = Kernel(assemble(program), len(program.nodes), frozen_h)
+    kernel = Kernel(Launcher(program), frozen_h)
     # Another time and number of paths than in the trace expose whatever it froze by mistake.
     expected = step(_scalar(t + h), _scalar(h), carry, inputs)
     found, _ = kernel.run(carry, [tensor[None] for tensor in inputs], t, h, 1)
@@ -119,9 +96,11 @@ def _trace(
     graph = Graph(MAX_NODES)
     tracer = Tracer(graph)
     time, size = _scalar(t), _scalar(h)
-    tracer.write(time, graph.add("scalar", DOUBLE, detail="t"))
+    first_step, t0 = graph.parameter(0, LONG), graph.parameter(1, DOUBLE)
+    symbolic_h = graph.parameter(2, DOUBLE)
+    tracer.write(time, t0 + (first_step + graph.step).cast(DOUBLE) * symbolic_h)
     if not freeze_h:
-        tracer.write(size, graph.add("scalar", DOUBLE, detail="h"))
+        tracer.write(size, symbolic_h)
     examples = [tensor[:TRACED_PATHS].detach().clone() for tensor in (*carry, *inputs)]
     for buffer, example in enumerate(examples):
         kind = kind_of(example.dtype)
@@ -149,6 +128,8 @@ def _trace(
     reads_neighbour = any(node.operation == "neighbour" for node in nodes)
     if reads_neighbour or any(node.operation == "input" for node in needed_by(1)[0]):
         raise Unsupported("one path depends on another")
-    places = [(buffer, row) for buffer, r in enumerate(results) for row in range(r[0].numel())]
+    outputs = enumerate(results, start=len(examples))
+    places = [(buffer, row) for buffer, r in outputs for row in range(r[0].numel())]
     stores = tuple((*place, node) for place, node in zip(places, positions, strict=True))
-    return Program(nodes, stores, len(examples))
+    lanes = LANES if len(nodes) <= WIDE_UP_TO else LANES // 2
+    return Program(nodes, stores, len(examples) + len(results), lanes)

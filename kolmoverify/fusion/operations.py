@@ -38,7 +38,7 @@ def _intrinsic(name: str) -> Callable[..., Value]:
 
 
 def _not(x: Value) -> Value:
-    return x.cast(BOOL).apply("xor", 1.0)
+    return x.cast(BOOL) ^ 1
 
 
 POINTWISE: dict[str, Callable[..., Value]] = {
@@ -85,11 +85,11 @@ POINTWISE: dict[str, Callable[..., Value]] = {
     "isinf": Value.isinf,
     "ne": _comparison("une"),
     **{name: _comparison(f"o{name}") for name in ("eq", "lt", "le", "gt", "ge")},
-    "logical_and": lambda x, y: x.cast(BOOL) * y.cast(BOOL),
-    "logical_or": lambda x, y: x.cast(BOOL) + y.cast(BOOL),
+    "logical_and": lambda x, y: x.cast(BOOL) & y.cast(BOOL),
+    "logical_or": lambda x, y: x.cast(BOOL) | y.cast(BOOL),
     "logical_not": _not,
-    "bitwise_and": operator.mul,
-    "bitwise_or": operator.add,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
     "bitwise_not": _not,
 }
 CONDITION_POSITION = {"where": 0, "masked_fill": 1}

@@ -17,9 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kolmoverify.fusion import operations
-from kolmoverify.fusion.graph import BOOL, DOUBLE, FLOAT, Graph, Unsupported, Value
+from kolmoverify.fusion.graph import BOOL, DOUBLE, KINDS, Graph, Unsupported, Value
 
-_KINDS = {torch.float64: DOUBLE, torch.float32: FLOAT, torch.bool: BOOL}
+_KINDS = {dtype: KINDS[dtype] for dtype in (torch.float64, torch.float32, torch.bool)}
 _cast = np.frompyfunc(Value.cast, 2, 1)
 
 

@@ -3,9 +3,10 @@
 from kolmoverify.noise.brownian import MAX_STREAM, BrownianPaths
 from kolmoverify.noise.inputs import NEEDS, Increments, Noise, shape_of
 from kolmoverify.noise.joining import Coarsener, join
-from kolmoverify.noise.normals import MAX_STEPS, Normals
+from kolmoverify.noise.normals import MAX_NORMALS_PER_PATH, MAX_STEPS, Normals
 
 __all__ = [
+    "MAX_NORMALS_PER_PATH",
     "MAX_STEPS",
     "MAX_STREAM",
     "NEEDS",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from kolmoverify.fusion import Feed
 from kolmoverify.noise.inputs import NEEDS, Increments, shape_of
 from kolmoverify.noise.normals import Normals
 
@@ -29,6 +30,14 @@ class BrownianPaths:
     h: float
     stream: int = 0
 
+    def _stream_of(self, source: str) -> int:
+        return self.stream << _SOURCE_BITS | _SOURCES.index(source)
+
+    def feed(self, steps: range, paths: range) -> Feed:
+        """dW, left for a fused step to make as it goes."""
+        stream = self._stream_of("dW")
+        return self.normals.feed(stream, steps, paths, self.noise_dim, math.sqrt(self.h))
+
     def increments(self, steps: range, paths: range, needs: Collection[str] = ()) -> Increments:
         """dW and the inputs in `needs`, each with leading axes (steps, paths).
 
@@ -37,7 +46,7 @@ class BrownianPaths:
 
         def draw(source: str, variance: float) -> Tensor:
             shape = shape_of(source, self.noise_dim)
-            stream = self.stream << _SOURCE_BITS | _SOURCES.index(source)
+            stream = self._stream_of(source)
             flat = self.normals.draw(stream, steps, paths, math.prod(shape), math.sqrt(variance))
             return flat.unflatten(-1, shape)
 

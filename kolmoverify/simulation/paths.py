@@ -104,9 +104,9 @@ def _run(
         out[number][:, slots[steps == 0]] = setup.x0[:, None]
     blown_up = 0
     with progress.task("Simulating") as show:
-        for block in sweep.blocks(range(first, first + paths)):
+        for block in sweep.blocks(range(first, first + paths), record=record):
             rows = out[:, block.paths.start - first : block.paths.stop - first]
-            for stretches in block.stretches(record=record):
+            for stretches in block.stretches():
                 for number, (done, states) in stretches.items() if record else ():
                     steps, slots = saved[number]
                     i, j = torch.searchsorted(steps, torch.tensor([1, len(states) + 1]) + done)

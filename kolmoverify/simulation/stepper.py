@@ -107,6 +107,7 @@ class Stepper:
             return tree_unflatten(leaves, layout), states
         numbers = torch.arange(first_step, first_step + len(inputs[0]), dtype=torch.float64)
         size, visited = scalar(h), []
+        inputs = [tensor.contiguous() for tensor in inputs]
         for t, *drawn in zip(self.t0 + numbers * h, *inputs, strict=True):
             carry = self.step(t, size, carry, dict(zip(self.inputs, drawn, strict=True)))
             carry = _detached(carry) if carry.x.requires_grad else carry

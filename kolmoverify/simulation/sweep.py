@@ -2,21 +2,27 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kolmoverify.errors import InputError
-from kolmoverify.fusion import LANES
-from kolmoverify.noise import BrownianPaths, Coarsener, Increments, Normals, shape_of
+from kolmoverify.fusion import LANES, padded, threads_repay
+from kolmoverify.noise import MAX_NORMALS_PER_PATH, BrownianPaths, Coarsener, Increments, Normals, shape_of
 from kolmoverify.simulation.stepper import Carry, Stepper
 
 # Entries of noise or state held at once. Memory depends on these and not on the job.
-CHUNK_ENTRIES = {"cpu": 2**21, "cuda": 2**26}
+CHUNK_ENTRIES = {"cpu": 2**20, "cuda": 2**26}
 # An eager step wants many paths per call; a fused one wants many steps.
 EAGER_CHUNK_STEPS = 8
 FUSED_CHUNK_STEPS = 64
+FED_FACTOR = 64  # a fed chunk holds nothing, and ends only to show progress
+NODES_PER_NORMAL = 75
+
+# glibc hands large freed blocks back to the system, and every chunk would fault its pages in again.
+# Freeing one block of this size raises that threshold above our chunks.
+torch.empty(31 * 2**20, dtype=torch.uint8)
 
 
 class Track(NamedTuple):
@@ -29,6 +35,13 @@ class Stretch(NamedTuple):
 
     done: int
     states: Tensor
+
+
+class _Chunking(NamedTuple):
+    brownian: BrownianPaths
+    steps: int
+    fed: bool
+    record: bool
 
 
 class Sweep:
@@ -50,41 +63,45 @@ class Sweep:
         """The inputs that this grid must hold, for itself and the coarser ones."""
         return {n for track in self.tracks if track.steps <= steps for n in track.stepper.inputs}
 
-    def blocks(self, paths: range) -> Iterator["Block"]:
+    def blocks(self, paths: range, *, record: bool = False) -> Iterator["Block"]:
+        """With `record`, the blocks give x after every step and not only after each chunk."""
         fused = [
             stepper.plan(self.span / steps, steps, len(paths)) for stepper, steps in self.tracks
         ]
         noise_width = sum(math.prod(shape_of(n, self.noise_dim)) for n in self.needs(self.finest))
+        if noise_width * self.finest > MAX_NORMALS_PER_PATH:
+            raise InputError(f"steps={self.finest:,} needs over 2^34 normals per path: take fewer.")
         entries = CHUNK_ENTRIES[self.x0.device.type] // max(noise_width, self.x0.shape[1])
         least_steps = FUSED_CHUNK_STEPS if all(fused) else EAGER_CHUNK_STEPS
-        size = max(1, entries // max(4, min(self.finest, least_steps)) // LANES) * LANES
-        size = min(size, _padded(len(paths)))
-        chunk_steps = 2 ** max(2, round(math.log2(max(1, entries // size))))
-        normals = Normals(self.seed, self.x0.dtype, self.x0.device, paths_last=any(fused))
+        # One fused track that needs only dW makes it as it goes, so it holds no noise at all.
+        fed = fused == [True] and self.needs(self.finest) == {"dW"} and not record
+        fed = fed and threads_repay(NODES_PER_NORMAL * noise_width * self.finest * len(paths))
+        size = entries // (16 if fed else max(4, min(self.finest, least_steps)))
+        # An odd count of vectors keeps the rows from competing for the same cache sets.
+        size = min((size // LANES | 1) * LANES, padded(len(paths)))
+        chunk_steps = 2 ** max(2, round(math.log2(max(1, entries // size * (FED_FACTOR if fed else 1)))))
+        normals = Normals(self.seed, self.x0.dtype, self.x0.device)
         brownian = BrownianPaths(normals, self.noise_dim, self.span / self.finest, self.stream)
         for offset in range(0, len(paths), size):
             block = paths[offset : offset + size]
-            width = _padded(len(block)) if any(fused) else len(block)
+            width = padded(len(block)) if any(fused) else len(block)
             if len(self.x0) == 1:
                 x = self.x0.expand(width, -1).clone()
             else:
                 x = self.x0[(offset + torch.arange(width)).clamp(max=len(paths) - 1)]
-            yield Block(self, brownian, block, x, chunk_steps)
+            yield Block(self, block, x, _Chunking(brownian, chunk_steps, fed, record))
 
 
 class Block:
     """Some paths of a sweep. Run it with `stretches` or `finish`."""
 
-    def __init__(
-        self, sweep: Sweep, brownian: BrownianPaths, paths: range, x: Tensor, chunk_steps: int
-    ) -> None:
-        self.paths = paths
-        self._sweep, self._brownian, self._chunk_steps = sweep, brownian, chunk_steps
+    def __init__(self, sweep: Sweep, paths: range, x: Tensor, chunking: _Chunking) -> None:
+        self.paths, self._sweep, self._chunking = paths, sweep, chunking
         self._drawn = range(paths.start, paths.start + len(x))
         self.carries: list[Carry] = [track.stepper.start(x) for track in sweep.tracks]
         self.share_done = 0.0
 
-    def stretches(self, *, record: bool = True) -> Iterator[dict[int, Stretch]]:
+    def stretches(self) -> Iterator[dict[int, Stretch]]:
         """For each chunk of time, the steps that it completes, by the number of the track."""
         sweep = self._sweep
         done = [0] * len(sweep.tracks)
@@ -97,7 +114,7 @@ class Block:
                         increments[steps],
                         sweep.span / steps,
                         done[number],
-                        record=record,
+                        record=self._chunking.record,
                     )
                     done[number] += len(increments[steps]["dW"])
                     kept = states[:, : len(self.paths)]
@@ -106,7 +123,7 @@ class Block:
 
     def finish(self) -> list[Tensor]:
         """The end points of each track."""
-        for _ in self.stretches(record=False):
+        for _ in self.stretches():
             pass
         return self.ends
 
@@ -116,21 +133,22 @@ class Block:
 
     def _increments(self) -> Iterator[dict[int, Increments]]:
         sweep, finest = self._sweep, self._sweep.finest
+        brownian, chunk_steps, fed, _ = self._chunking
         coarseners = {steps: Coarsener(finer // steps) for steps, finer in sweep.parents.items()}
         needs = {steps: sweep.needs(steps) for steps in (finest, *sweep.parents)}
-        for start in range(0, finest, self._chunk_steps):
-            chunk = range(start, min(finest, start + self._chunk_steps))
-            grids = {finest: self._brownian.increments(chunk, self._drawn, needs[finest] - {"dW"})}
+        for start in range(0, finest, chunk_steps):
+            chunk = range(start, min(finest, start + chunk_steps))
+            grids: dict[int, Any] = {
+                finest: {"dW": brownian.feed(chunk, self._drawn)}
+                if fed
+                else brownian.increments(chunk, self._drawn, needs[finest] - {"dW"})
+            }
             for steps, finer in sweep.parents.items():
                 fine = {name: grids[finer][name] for name in needs[steps] if finer in grids}
                 if fine and (coarse := coarseners[steps].push(fine)):
                     grids[steps] = coarse
             self.share_done = chunk.stop / finest
             yield grids
-
-
-def _padded(paths: int) -> int:
-    return -(-paths // LANES) * LANES
 
 
 def _refinement_tree(counts: Sequence[int]) -> dict[int, int]:

@@ -1,0 +1,151 @@
+"""Strong and weak errors of one scheme on one problem, with all step sizes on the same paths."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kolmoverify import schemes
+from kolmoverify.auditing.reference import reference_for
+from kolmoverify.evidence import ErrorCurve, GroupedMeans, Jackknife
+from kolmoverify.multilevel import checked_payoff
+from kolmoverify.problems import Problem
+from kolmoverify.simulation import Block, Sweep, Track
+
+REFERENCE_REFINEMENT = 8
+ROUNDING_STEPS = 16  # rounding errors per step that count as no error at all
+
+Probes = Callable[[Tensor], Tensor]
+"""The functions whose weak errors are taken: (paths, d) -> (functions, paths)."""
+
+
+class Bench:
+    """A scheme and the truth to compare it with, each checked and compiled once."""
+
+    def __init__(self, problem: Problem, scheme: Any, *, device: Any = "cpu", compile: bool | None = None) -> None:
+        self.problem, self.setup = problem, problem.setup(device=device)
+        self.stepper = self.setup.stepper(schemes.resolve(scheme), compile=compile)
+        truth = schemes.resolve(problem.exact or reference_for(self.setup.sde))
+        self.truth = self.setup.stepper(truth, compile=compile)
+
+    def payoff(self, x: Tensor) -> Tensor:
+        payoff = self.problem.payoff
+        return x.T if payoff is None else checked_payoff(payoff(x), x).double()[None]
+
+
+class Convergence:
+    """Running means of the errors at rising step counts. `add` refines them with more paths.
+
+    Without `truth`, each step count is compared with the next instead. Those differences fall at
+    the same rate as the errors, cost far less and have no reference floor, but cannot see a wrong
+    limit. Distances are Euclidean in units of `scale`.
+    """
+
+    def __init__(
+        self,
+        bench: Bench,
+        steps: Sequence[int],
+        seed: int,
+        *,
+        stream: int = 0,
+        truth: bool = True,
+        powers: Sequence[float] = (2,),
+        over_grid: bool = False,
+        probes: Probes | None = None,
+        scale: Tensor | None = None,
+    ) -> None:
+        self.steps, self.powers, self.over_grid = list(steps), list(powers), over_grid
+        self.paths = self.cost = 0
+        self.blown_up = np.zeros(len(steps), int)
+        self._probes, self._scale = probes or bench.payoff, scale
+        tracks = [Track(bench.stepper, count) for count in steps]
+        levels = range(len(steps))
+        self._pairs = {"differences": [(level, level + 1) for level in levels[:-1]]}
+        if truth:
+            self._pairs["errors"] = [(level, len(steps)) for level in levels]
+            if bench.problem.exact is not None:
+                tracks.append(Track(bench.truth, steps[-1] if over_grid else steps[0]))
+            else:
+                finest = REFERENCE_REFINEMENT * steps[-1]
+                tracks += [Track(bench.truth, finest), Track(bench.truth, finest // 2)]
+                self._pairs["reference"] = [(len(steps) + 1, len(steps))]
+        self._sweep = Sweep(tracks, bench.setup.x0, bench.setup.T, seed, stream)
+        self._strong = {name: GroupedMeans() for name in self._pairs}
+        self._weak = {name: GroupedMeans() for name in self._pairs}
+        self._grid = GroupedMeans()
+        self._sizes = {"strong": 0.0, "weak": 0.0}
+
+    @property
+    def steps_per_path(self) -> int:
+        return sum(track.steps for track in self._sweep.tracks)
+
+    def add(self, paths: int, show: Callable[[float], None] = lambda share: None) -> "Convergence":
+        for block in self._sweep.blocks(range(self.paths, self.paths + paths), record=self.over_grid):
+            first = block.paths.start
+            if self.over_grid:
+                self._grid.add(self._powers(self._largest_on_grid(block)), first)
+            else:
+                block.finish()
+            ends = torch.stack([end.T for end in block.ends]).mT
+            values = torch.stack([self._probes(end) for end in ends])
+            self.blown_up += (~ends[: len(self.steps)].sum(2).isfinite()).sum(1).cpu().numpy()
+            for name, pairs in self._pairs.items():
+                left, right = map(list, zip(*pairs, strict=True))
+                self._strong[name].add(self._powers(self._square(ends[left] - ends[right])), first)
+                self._weak[name].add(values[left] - values[right], first)
+            if first == 0:
+                self._sizes["strong"] = float(self._square(ends[-1]).nanmedian().sqrt())
+                self._sizes["weak"] = float(values[-1].abs().nan_to_num().mean(1).norm())
+            show((block.paths.stop - self.paths) / paths)
+        self.paths += paths
+        self.cost += paths * self.steps_per_path
+        return self
+
+    def strong(self, kind: str = "errors", power: float = 2) -> ErrorCurve:
+        """The Lp norm at time T of the "errors" or the "differences"."""
+        norms = {name: self._root(means, power) for name, means in self._strong.items()}
+        return self._curve(kind, norms, None, self._sizes["strong"])
+
+    def strong_over_grid(self, power: float = 2) -> ErrorCurve:
+        """The Lp norm of the largest error on each level's own grid."""
+        norms = {name: self._root(means, power) for name, means in self._strong.items()}
+        norms["errors"] = self._root(self._grid, power)
+        return self._curve("errors", norms, None, self._sizes["strong"])
+
+    def weak(self, kind: str = "errors", probes: slice = slice(None)) -> ErrorCurve:
+        """The Euclidean norm over the probes, so that one error changing sign does no harm."""
+        means = {name: Jackknife(m.means.rows[..., probes]) for name, m in self._weak.items()}
+        norms = {name: m.map(lambda rows: np.linalg.norm(rows, axis=-1)) for name, m in means.items()}
+        with np.errstate(over="ignore"):
+            noise = np.linalg.norm(means[kind].standard_error, axis=-1)
+        return self._curve(kind, norms, noise, self._sizes["weak"] + self._sizes["strong"])
+
+    def _curve(self, kind: str, norms: dict[str, Jackknife], noise: Any, size: float) -> ErrorCurve:
+        steps = np.array(self.steps[: len(self._pairs[kind])])
+        reference = norms["reference"].value[0] if kind == "errors" and "reference" in norms else 0.0
+        accumulated = np.sqrt(self._sweep.finest) + steps
+        rounding = ROUNDING_STEPS * np.finfo(float).eps * size * accumulated
+        return ErrorCurve.of(self._sweep.span / steps, norms[kind], noise=noise, reference=reference, rounding=rounding)
+
+    def _square(self, difference: Tensor) -> Tensor:
+        scaled = difference if self._scale is None else difference / self._scale
+        return (scaled * scaled).sum(-1) if scaled.shape[-1] > 1 else scaled[..., 0] ** 2
+
+    def _powers(self, squares: Tensor) -> Tensor:
+        return torch.stack([squares ** (power / 2) for power in self.powers])
+
+    def _root(self, means: GroupedMeans, power: float) -> Jackknife:
+        return means.means[self.powers.index(power)].map(lambda rows: rows ** (1 / power))
+
+    def _largest_on_grid(self, block: Block) -> Tensor:
+        truth = len(self.steps)
+        largest = block.ends[0].new_zeros(truth, len(block.paths))
+        for stretches in block.stretches():
+            for level in stretches.keys() & range(truth):
+                (done, states), (truth_done, truth_states) = stretches[level], stretches[truth]
+                ratio = self._sweep.tracks[truth].steps // self.steps[level]
+                matching = truth_states[(done + 1) * ratio - truth_done - 1 :: ratio]
+                largest[level] = largest[level].maximum(self._square(states - matching).amax(0))
+        return largest

@@ -1,0 +1,36 @@
+"""The solver that stands in for the exact solution, at a much smaller step."""
+
+import torch
+from torch import Tensor
+
+from kolmoverify.noise import Noise
+from kolmoverify.schemes import Scheme, scheme
+from kolmoverify.schemes.milstein import iterated_integrals
+from kolmoverify.sde import SDE
+
+
+def _step(sde: SDE, t: Tensor, x: Tensor, h: Tensor, noise: Noise) -> Tensor:
+    """Strong order 1 for any noise: the trapezoidal rule for the drift, and central differences
+    for the iterated integrals. It shares neither derivatives nor stages with a built-in scheme."""
+    drift, b = sde.drift(t, x), sde.diffusion(t, x)
+    shaken = x + (b * noise.dW[:, None, :]).sum(2)
+    moved = shaken + (drift + sde.drift(t + h, shaken + drift * h)) * (h / 2)
+    if "additive" in sde.structure.classes:
+        return moved
+    root = h.sqrt()
+    for b_j, I_j in zip(b.unbind(2), iterated_integrals(noise, h).unbind(1), strict=True):
+        change = sde.diffuse(t, x + root * b_j, I_j) - sde.diffuse(t, x - root * b_j, I_j)
+        moved = moved + change / (2 * root)
+    return moved
+
+
+@scheme(strong=1.0, weak=1.0, noise="commutative", name="reference")
+def _without_areas(sde: SDE, t: Tensor, x: Tensor, h: Tensor, noise: Noise) -> Tensor:
+    return _step(sde, t, x, h, Noise(dW=noise.dW, A=torch.zeros((), dtype=x.dtype)))
+
+
+_with_areas = scheme(_step, strong=1.0, weak=1.0, needs=("A",), name="reference")
+
+
+def reference_for(sde: SDE) -> Scheme:
+    return _without_areas if "commutative" in sde.structure.classes else _with_areas

@@ -1,0 +1,131 @@
+"""What every check returns: findings, the data behind them, and a report that holds them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from kolmoverify.evidence.verdicts import Interval, Verdict
+
+
+class Role(StrEnum):
+    CLAIM = "claim"
+    CONTROL = "control"
+    """A false variant, which the same check must refute."""
+    NOTE = "note"
+    """Informs, and never decides."""
+
+
+class Basis(StrEnum):
+    EXACT = "exact computation"
+    SAMPLING = "sampling"
+    BOTH = "exact computation and sampling"
+
+
+@dataclass(frozen=True)
+class Series:
+    """`left_out` gives for each point why no fit uses it, or "". `style` is "points", "line",
+    "guide" (a reference slope) or "region" (the band from `low` to `high`)."""
+
+    label: str
+    x: tuple[float, ...]
+    y: tuple[float, ...]
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+    left_out: tuple[str, ...] = ()
+    style: str = "points"
+
+    def __post_init__(self) -> None:
+        for name in ("x", "y", "low", "high"):
+            object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
+
+    @classmethod
+    def guide(cls, label: str, x: Any, through: tuple[float, float], slope: float) -> "Series":
+        ends = (min(x), max(x))
+        heights = tuple(through[1] * (end / through[0]) ** slope for end in ends)
+        return cls(label, ends, heights, style="guide")
+
+
+@dataclass(frozen=True)
+class Plot:
+    """`log` names the logarithmic axes."""
+
+    title: str
+    x_label: str
+    y_label: str
+    series: tuple[Series, ...]
+    log: str = "xy"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One statement and its evidence. `verdict` is None where something is only measured, and
+    `interval` is a 95% interval for `estimate`."""
+
+    name: str
+    statement: str
+    verdict: Verdict | None
+    reason: str
+    role: Role = Role.CLAIM
+    basis: Basis = Basis.SAMPLING
+    estimate: float | None = None
+    interval: Interval | None = None
+    details: tuple[str, ...] = ()
+    plots: tuple[Plot, ...] = field(default=(), repr=False)
+
+    @property
+    def outcome(self) -> Verdict | None:
+        """What this finding does to its report. A control that survives shows a blunt check."""
+        if self.role is Role.CLAIM:
+            return self.verdict
+        if self.role is Role.NOTE:
+            return None
+        return Verdict.HOLDS if self.verdict is Verdict.REFUTED else Verdict.INCONCLUSIVE
+
+    @property
+    def label(self) -> str:
+        verdict = "measured" if self.verdict is None else str(self.verdict)
+        if self.role is Role.CONTROL:
+            return f"{verdict} (as it must be)" if self.outcome is Verdict.HOLDS else verdict
+        return verdict
+
+    def __str__(self) -> str:
+        return f"{self.statement}: {self.label}. {self.reason}"
+
+
+def verdict_of(findings: Iterable[Finding]) -> Verdict:
+    return Verdict.of_all(f.outcome for f in findings if f.outcome is not None)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The findings of one audit or study, with the seed that repeats them and the time taken."""
+
+    title: str
+    findings: tuple[Finding, ...]
+    seed: int
+    seconds: float
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict_of(self.findings)
+
+    @property
+    def reason(self) -> str:
+        deciding = [finding for finding in self.findings if finding.outcome is self.verdict]
+        if self.verdict is not Verdict.HOLDS:
+            return str(deciding[0]) if deciding else "Nothing was checked."
+        claims = sum(finding.role is Role.CLAIM for finding in deciding)
+        controls = len(deciding) - claims
+        rejected = f", and all {controls} false variants are refuted" if controls else ""
+        return f"All {claims} claims hold{rejected}." if claims > 1 else f"It holds{rejected}."
+
+    def __getitem__(self, name: str) -> Finding:
+        by_name = {finding.name: finding for finding in self.findings}
+        if name not in by_name:
+            raise KeyError(f"no finding is named {name!r}: choose from {', '.join(by_name)}")
+        return by_name[name]
+
+    def __repr__(self) -> str:
+        lines = [f"{self.title}: {self.verdict}", self.reason, ""]
+        return "\n".join(lines + [f"- {finding}" for finding in self.findings])

@@ -1,0 +1,150 @@
+"""Fit the slope of an error against the step size, and judge a claimed order by it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kolmoverify.evidence.findings import Series
+from kolmoverify.evidence.groups import Jackknife
+from kolmoverify.evidence.verdicts import Interval, Verdict
+
+RESOLVED = 10.0
+"""A level counts when its error is this many times its standard error and the reference's error."""
+LEAST_LEVELS = 4
+SAMPLING, REFERENCE, ROUNDING, BLOW_UP = "sampling", "reference", "rounding", "blow-up"
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    reason: str
+    estimate: float | None = None
+    interval: Interval | None = None
+
+
+@dataclass(frozen=True)
+class Rate:
+    """A slope over `levels`, with its 95% interval."""
+
+    slope: float
+    interval: Interval
+    levels: range
+
+
+@dataclass(frozen=True)
+class ErrorCurve:
+    """Errors at falling step sizes `h`. `floors` says for each why it is left out, or ""."""
+
+    h: np.ndarray
+    errors: Jackknife
+    floors: tuple[str, ...]
+    noise: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        h: Any,
+        errors: Jackknife,
+        *,
+        noise: Any = None,
+        reference: Any = 0.0,
+        rounding: Any = 0.0,
+    ) -> "ErrorCurve":
+        """`noise` is the sampling error, where it is not that of `errors` itself."""
+        noise = errors.standard_error if noise is None else noise
+        error = errors.value
+        causes = {
+            BLOW_UP: ~np.isfinite(error + noise),
+            ROUNDING: error <= rounding,
+            SAMPLING: error < RESOLVED * noise,
+            REFERENCE: ~(error >= RESOLVED * reference),
+        }
+        floors = [next((c for c in causes if causes[c][i]), "") for i in range(len(error))]
+        return cls(np.asarray(h, float), errors, tuple(floors), noise)
+
+    @property
+    def resolved(self) -> range:
+        """The finest unbroken run of levels that are on no floor."""
+        stop = max((i + 1 for i, floor in enumerate(self.floors) if not floor), default=0)
+        start = max((i + 1 for i in range(stop) if self.floors[i]), default=0)
+        return range(start, stop)
+
+    def slope(self, levels: range) -> Jackknife:
+        centred = np.log(self.h[levels]) - np.log(self.h[levels]).mean()
+        return self.errors[levels].map(lambda e: np.log(e) @ centred / (centred @ centred))
+
+    def fit(self, levels: range | None = None) -> Rate | None:
+        """The least-squares slope, by default over the resolved levels if there are two."""
+        levels = self.resolved if levels is None else levels
+        if len(levels) < 2:
+            return None
+        slope = self.slope(levels)
+        return Rate(float(slope.value), slope.interval(0.05), levels)
+
+    @property
+    def finest(self) -> range:
+        """The levels that a verdict rests on. One more is kept back to show curvature."""
+        return self.resolved[-4:] if len(self.resolved) > 4 else self.resolved[-3:]
+
+    @property
+    def is_exact(self) -> bool:
+        return set(self.floors[-3:]) == {ROUNDING}
+
+    def judge(self, order: float) -> Judgement:
+        """Whether the slope is at least `order` as h falls, given that orders differ by 1/2.
+
+        The slope may still be drifting. If the next term is smaller by sqrt(h), the slowest
+        that occurs, the drift between two windows of levels gives its limit. Both the slope and
+        that limit must lie on one side of the midpoint `order` - 1/4.
+        """
+        if self.is_exact:
+            return Judgement(Verdict.HOLDS, "The error is exactly zero, up to rounding.")
+        fit = self.fit(self.finest)
+        measured = (fit.slope, fit.interval) if fit else (None, None)
+        if obstacle := self._obstacle():
+            return Judgement(Verdict.INCONCLUSIVE, obstacle, *measured)
+        fine = self.finest
+        shift = min(2, len(self.resolved) - len(fine))
+        slope = self.slope(fine)
+        earlier = self.slope(range(fine.start - shift, fine.stop - shift))
+        remaining = 1 / (np.sqrt(self.h[fine[-1] - shift] / self.h[fine[-1]]) - 1)
+        limit = Jackknife(slope.rows + (slope.rows - earlier.rows) * remaining)
+        least = min(slope.value, limit.value)
+        most = max(slope.interval().high, limit.interval().high)
+        seen = f"Slope {slope.value:.2f} down to h = {self.h[fine[-1]]:.2g}"
+        if most < order - 0.25:
+            return Judgement(Verdict.REFUTED, f"{seen}, not rising towards {order:g}.", *measured)
+        excludes_lower = least > order - 0.25 and least - slope.radius() > order - 0.45
+        if excludes_lower and most > order - 0.125:
+            reason = f"{seen}, which excludes order {order - 0.5:g}."
+            return Judgement(Verdict.HOLDS, reason, *measured)
+        remedy = "more paths" if slope.radius() > 0.1 else "smaller steps"
+        reason = f"{seen}, heading for {limit.value:.2f}: it takes {remedy} to decide."
+        return Judgement(Verdict.INCONCLUSIVE, reason, *measured)
+
+    def _obstacle(self) -> str:
+        resolved, error = self.resolved, self.errors.value
+        if BLOW_UP in self.floors[resolved.stop :]:
+            return "Paths blow up at the smallest steps."
+        if len(resolved) < LEAST_LEVELS:
+            floors = sorted({floor for floor in self.floors if floor})
+            remedies = {SAMPLING: "more paths", REFERENCE: "a finer reference"}
+            remedy = " and ".join(remedies[f] for f in floors if f in remedies) or "more step sizes"
+            return (
+                f"Only {len(resolved)} step sizes are resolved, and {LEAST_LEVELS} are needed: "
+                f"it takes {remedy} to decide."
+            )
+        if (error[resolved.stop :] > error[resolved[-1]]).any():
+            return "A few paths have large errors at the smallest steps: it takes more to decide."
+        return ""
+
+    def series(self, label: str) -> Series:
+        error, radius = self.errors.value, self.errors.radius(0.05)
+        return Series(label, tuple(self.h), error, error - radius, error + radius, self.floors)
+
+    def guide(self, order: float) -> Series:
+        """A line of that slope, a little below the finest resolved level."""
+        at = self.resolved[-1] if self.resolved else 0
+        through = (self.h[at], self.errors.value[at] / 1.5)
+        return Series.guide(f"slope {order:g}", self.h, through, order)

@@ -1,0 +1,33 @@
+"""The models, and their exact oracles."""
+
+from kolmoverify.problems.classics import (
+    cir,
+    clark_cameron,
+    cubic_drift,
+    forced_brownian_motion,
+    heston,
+    hyperbolic_sine,
+    ornstein_uhlenbeck,
+    rotation,
+    two_brownian_motions,
+)
+from kolmoverify.problems.generic import generic_problem
+from kolmoverify.problems.geometric import gbm, gbm_two_noises, rainbow
+from kolmoverify.problems.problem import Problem
+
+__all__ = [
+    "Problem",
+    "cir",
+    "clark_cameron",
+    "cubic_drift",
+    "forced_brownian_motion",
+    "gbm",
+    "gbm_two_noises",
+    "generic_problem",
+    "heston",
+    "hyperbolic_sine",
+    "ornstein_uhlenbeck",
+    "rainbow",
+    "rotation",
+    "two_brownian_motions",
+]

@@ -1,0 +1,32 @@
+"""An equation with a start and a horizon: what a scheme is tried on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from kolmoverify.sde import SDE
+from kolmoverify.simulation import Setup
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """
+    Args:
+        payoff: (paths, d) -> (paths,), whose weak error is reported too.
+        exact: a scheme that solves this equation exactly at any step size, if there is one.
+        regular: the coefficients are smooth and globally Lipschitz, as the order theorems
+            assume. Only then does the problem decide an audit.
+    """
+
+    sde: SDE
+    x0: Any = 1.0
+    T: float = 1.0
+    payoff: Callable[[Tensor], Tensor] | None = field(default=None, repr=False)
+    exact: Any = field(default=None, repr=False)
+    regular: bool = True
+    name: str = "your equation"
+
+    def setup(self, dtype: Any = "float64", device: Any = "cpu") -> Setup:
+        return Setup.of(self.sde, self.x0, self.T, dtype=dtype, device=device)

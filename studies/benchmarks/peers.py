@@ -1,0 +1,157 @@
+"""Euler's scheme by other means, each in the fastest form that we found for it.
+
+Every function takes (workload, paths, steps, device) and returns a function that simulates and
+gives the mean of the first coordinate. All draw float32 normals, as kolmoverify does.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import diffrax
+import equinox
+import jax
+import jax.numpy as jnp
+import lineax
+import numpy as np
+import torch
+import torchsde
+from workloads import State, Workload
+
+jax.config.update("jax_enable_x64", True)
+
+Run = Callable[[], float]
+
+
+def numpy_loop(job: Workload, paths: int, steps: int, device: str) -> Run:
+    h, mix = job.T / steps, job.mixer(np.asarray)
+    normals = np.empty((len(job.x0), paths, job.width), np.float32)
+    generator = np.random.Generator(np.random.SFC64(0))
+
+    def run() -> float:
+        x = tuple(np.full((paths, job.width), start, job.dtype) for start in job.x0)
+        for _ in range(steps):
+            generator.standard_normal(out=normals, dtype=np.float32)
+            dW = mix(np.multiply(normals, h**0.5, dtype=job.dtype))
+            for part, a, b, w in zip(x, job.drift(np, x), job.volatility(np, x), dW, strict=True):
+                part += np.multiply(a, h, out=a)
+                part += np.multiply(b, w, out=b)
+        return float(x[0].mean())
+
+    return run
+
+
+def torch_loop(job: Workload, paths: int, steps: int, device: str) -> Run:
+    h, dtype = job.T / steps, getattr(torch, job.dtype)
+    mix = job.mixer(lambda matrix: torch.as_tensor(matrix, device=device))
+    normals = torch.empty(len(job.x0), paths, job.width, device=device)
+
+    @torch.inference_mode()
+    def run() -> float:
+        x = tuple(torch.full_like(normals[0], start, dtype=dtype) for start in job.x0)
+        for _ in range(steps):
+            z = mix(normals.normal_().to(dtype))
+            terms = zip(x, job.drift(torch, x), job.volatility(torch, x), z, strict=True)
+            for part, a, b, w in terms:
+                part.add_(a, alpha=h).addcmul_(b, w, value=h**0.5)
+        return float(x[0].mean())
+
+    return run
+
+
+def _on_device(simulate: Callable[[Any], Any], device: str) -> Run:
+    key = jax.device_put(jax.random.key(0), jax.devices(device.split(":")[0])[0])
+    compiled = jax.jit(simulate)
+    return lambda: float(compiled(key))
+
+
+def jax_scan(job: Workload, paths: int, steps: int, device: str) -> Run:
+    h, mix = job.T / steps, job.mixer(jnp.asarray)
+
+    def step(x: State, key: Any) -> tuple[State, None]:
+        normals = jax.random.normal(key, (len(x), paths, job.width), jnp.float32)
+        dW = mix(normals.astype(job.dtype) * h**0.5)
+        terms = zip(x, job.drift(jnp, x), job.volatility(jnp, x), dW, strict=True)
+        return tuple(part + a * h + b * w for part, a, b, w in terms), None
+
+    def simulate(key: Any) -> Any:
+        x = tuple(jnp.full((paths, job.width), start, job.dtype) for start in job.x0)
+        return jax.lax.scan(step, x, jax.random.split(key, steps))[0][0].mean()
+
+    return _on_device(simulate, device)
+
+
+class _MixedPath(diffrax.AbstractPath):
+    """diffrax's fastest sampler, with the correlation applied to its increments."""
+
+    path: diffrax.UnsafeBrownianPath
+    job: Any = equinox.field(static=True)
+    t0, t1 = -jnp.inf, jnp.inf
+
+    def evaluate(self, t0: Any, t1: Any = None, left: bool = True, **options: Any) -> Any:
+        job = self.job()
+        return job.mixer(jnp.asarray)(self.path.evaluate(t0, t1).astype(job.dtype))
+
+
+def diffrax_wide(job: Workload, paths: int, steps: int, device: str) -> Run:
+    """All paths in one state, which is several times faster than `vmap`."""
+
+    def simulate(key: Any) -> Any:
+        shape = jax.ShapeDtypeStruct((len(job.x0), paths, job.width), jnp.float32)
+        noise = diffrax.ControlTerm(
+            lambda t, x, args: lineax.DiagonalLinearOperator(job.volatility(jnp, x)),
+            _MixedPath(diffrax.UnsafeBrownianPath(shape, key), lambda: job),
+        )
+        terms = diffrax.MultiTerm(diffrax.ODETerm(lambda t, x, args: job.drift(jnp, x)), noise)
+        x = tuple(jnp.full((paths, job.width), start, job.dtype) for start in job.x0)
+        t0, T, h = jnp.array([0, job.T, job.T / steps], job.dtype)
+        solution = diffrax.diffeqsolve(
+            terms, diffrax.Euler(), t0, T, h, x, adjoint=diffrax.ForwardMode(), max_steps=steps + 1
+        )
+        return solution.ys[0].mean()
+
+    return _on_device(simulate, device)
+
+
+class _FreshIncrements(torchsde.BaseBrownian):
+    """New normals at every call: far faster than `BrownianInterval`, and enough for one grid."""
+
+    levy_area_approximation = "none"
+    dtype = property(lambda self: self.like.dtype)
+    device = property(lambda self: self.like.device)
+    shape = property(lambda self: self.like.shape)
+
+    def __init__(self, job: Workload, like: torch.Tensor) -> None:
+        self.like = like
+        self.mixing = None if job.correlation is None else torch.as_tensor(job.factor.T).to(like)
+
+    def __call__(self, ta: Any, tb: Any = None, **options: Any) -> torch.Tensor:
+        dW = torch.empty(self.shape, device=self.device).normal_(std=float(tb - ta) ** 0.5)
+        return dW.to(self.dtype) if self.mixing is None else dW.to(self.dtype) @ self.mixing
+
+    def __repr__(self) -> str:
+        return "FreshIncrements"
+
+
+class TorchsdeModel:
+    noise_type, sde_type = "diagonal", "ito"
+
+    def __init__(self, job: Workload) -> None:
+        self.f, self.g = job.on_matrix(job.drift), job.on_matrix(job.volatility)
+
+
+def torchsde_euler(job: Workload, paths: int, steps: int, device: str) -> Run:
+    x0 = torch.tensor(job.x0, dtype=getattr(torch, job.dtype), device=device)
+    x0 = x0.repeat(paths, job.width)
+    times = torch.tensor([0, job.T], dtype=torch.float64, device=device)
+
+    @torch.inference_mode()
+    def run() -> float:
+        noise = _FreshIncrements(job, x0)
+        x = torchsde.sdeint(TorchsdeModel(job), x0, times, noise, "euler", dt=job.T / steps)
+        return float(x[-1, :, : job.width].mean())
+
+    return run
+
+
+LOOPS = {"NumPy loop": numpy_loop, "torch loop": torch_loop, "JAX scan": jax_scan}
+LIBRARIES = {"diffrax": diffrax_wide, "torchsde": torchsde_euler}
