@@ -24,7 +24,9 @@ Probes = Callable[[Tensor], Tensor]
 class Bench:
     """A scheme and the truth to compare it with, each checked and compiled once."""
 
-    def __init__(self, problem: Problem, scheme: Any, *, device: Any = "cpu", compile: bool | None = None) -> None:
+    def __init__(
+        self, problem: Problem, scheme: Any, *, device: Any = "cpu", compile: bool | None = None
+    ) -> None:
         self.problem, self.setup = problem, problem.setup(device=device)
         self.stepper = self.setup.stepper(schemes.resolve(scheme), compile=compile)
         truth = schemes.resolve(problem.exact or reference_for(self.setup.sde))
@@ -74,7 +76,7 @@ class Convergence:
         self._sweep = Sweep(tracks, bench.setup.x0, bench.setup.T, seed, stream)
         self._strong = {name: GroupedMeans() for name in self._pairs}
         self._weak = {name: GroupedMeans() for name in self._pairs}
-        self._grid = GroupedMeans()
+        self._grid, self._last_probe = GroupedMeans(), GroupedMeans()
         self._sizes = {"strong": 0.0, "weak": 0.0}
 
     @property
@@ -82,7 +84,9 @@ class Convergence:
         return sum(track.steps for track in self._sweep.tracks)
 
     def add(self, paths: int, show: Callable[[float], None] = lambda share: None) -> "Convergence":
-        for block in self._sweep.blocks(range(self.paths, self.paths + paths), record=self.over_grid):
+        for block in self._sweep.blocks(
+            range(self.paths, self.paths + paths), record=self.over_grid
+        ):
             first = block.paths.start
             if self.over_grid:
                 self._grid.add(self._powers(self._largest_on_grid(block)), first)
@@ -95,6 +99,7 @@ class Convergence:
                 left, right = map(list, zip(*pairs, strict=True))
                 self._strong[name].add(self._powers(self._square(ends[left] - ends[right])), first)
                 self._weak[name].add(values[left] - values[right], first)
+            self._last_probe.add(values[: len(self.steps), -1], first)
             if first == 0:
                 self._sizes["strong"] = float(self._square(ends[-1]).nanmedian().sqrt())
                 self._sizes["weak"] = float(values[-1].abs().nan_to_num().mean(1).norm())
@@ -117,17 +122,33 @@ class Convergence:
     def weak(self, kind: str = "errors", probes: slice = slice(None)) -> ErrorCurve:
         """The Euclidean norm over the probes, so that one error changing sign does no harm."""
         means = {name: Jackknife(m.means.rows[..., probes]) for name, m in self._weak.items()}
-        norms = {name: m.map(lambda rows: np.linalg.norm(rows, axis=-1)) for name, m in means.items()}
+        norms = {
+            name: m.map(lambda rows: np.linalg.norm(rows, axis=-1)) for name, m in means.items()
+        }
         with np.errstate(over="ignore"):
             noise = np.linalg.norm(means[kind].standard_error, axis=-1)
         return self._curve(kind, norms, noise, self._sizes["weak"] + self._sizes["strong"])
 
+    def bias(self, expectation: float) -> ErrorCurve:
+        """The distance of the last probe's mean from its known value."""
+        errors = self._last_probe.means.map(lambda rows: np.abs(rows - expectation))
+        noise = self._last_probe.means.standard_error
+        return self._curve("bias", {"bias": errors}, noise, abs(expectation))
+
     def _curve(self, kind: str, norms: dict[str, Jackknife], noise: Any, size: float) -> ErrorCurve:
-        steps = np.array(self.steps[: len(self._pairs[kind])])
-        reference = norms["reference"].value[0] if kind == "errors" and "reference" in norms else 0.0
+        steps = np.array(self.steps[: len(norms[kind].value)])
+        reference = (
+            norms["reference"].value[0] if kind == "errors" and "reference" in norms else 0.0
+        )
         accumulated = np.sqrt(self._sweep.finest) + steps
         rounding = ROUNDING_STEPS * np.finfo(float).eps * size * accumulated
-        return ErrorCurve.of(self._sweep.span / steps, norms[kind], noise=noise, reference=reference, rounding=rounding)
+        return ErrorCurve.of(
+            self._sweep.span / steps,
+            norms[kind],
+            noise=noise,
+            reference=reference,
+            rounding=rounding,
+        )
 
     def _square(self, difference: Tensor) -> Tensor:
         scaled = difference if self._scale is None else difference / self._scale

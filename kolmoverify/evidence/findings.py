@@ -14,11 +14,14 @@ class Role(StrEnum):
     """A false variant, which the same check must refute."""
     NOTE = "note"
     """Informs, and never decides."""
+    ERRATUM = "erratum"
+    """A statement as its source prints it. It is expected to be refuted."""
 
 
 class Basis(StrEnum):
     EXACT = "exact computation"
     SAMPLING = "sampling"
+    EXAMPLES = "examples"
     BOTH = "exact computation and sampling"
 
 
@@ -60,7 +63,8 @@ class Plot:
 @dataclass(frozen=True)
 class Finding:
     """One statement and its evidence. `verdict` is None where something is only measured, and
-    `interval` is a 95% interval for `estimate`."""
+    `interval` is a 95% interval for `estimate`. `slack` is a bound over the value that it bounds,
+    in the tightest case found."""
 
     name: str
     statement: str
@@ -72,6 +76,9 @@ class Finding:
     interval: Interval | None = None
     details: tuple[str, ...] = ()
     plots: tuple[Plot, ...] = field(default=(), repr=False)
+    slack: float | None = None
+    hypotheses: str = ""
+    source: str = ""
 
     @property
     def outcome(self) -> Verdict | None:
@@ -85,12 +92,16 @@ class Finding:
     @property
     def label(self) -> str:
         verdict = "measured" if self.verdict is None else str(self.verdict)
-        if self.role is Role.CONTROL:
-            return f"{verdict} (as it must be)" if self.outcome is Verdict.HOLDS else verdict
-        return verdict
+        expected = {Role.CONTROL: "refuted, as it must be", Role.ERRATUM: "wrong as printed"}
+        return expected.get(self.role, verdict) if self.outcome is Verdict.HOLDS else verdict
+
+    @property
+    def heading(self) -> str:
+        prefixes = {Role.CONTROL: "False variant: ", Role.ERRATUM: "As printed: "}
+        return prefixes.get(self.role, "") + self.statement
 
     def __str__(self) -> str:
-        return f"{self.statement}: {self.label}. {self.reason}"
+        return f"{self.heading}: {self.label}. {self.reason}"
 
 
 def verdict_of(findings: Iterable[Finding]) -> Verdict:
@@ -116,9 +127,11 @@ class Report:
         if self.verdict is not Verdict.HOLDS:
             return str(deciding[0]) if deciding else "Nothing was checked."
         claims = sum(finding.role is Role.CLAIM for finding in deciding)
-        controls = len(deciding) - claims
-        rejected = f", and all {controls} false variants are refuted" if controls else ""
-        return f"All {claims} claims hold{rejected}." if claims > 1 else f"It holds{rejected}."
+        controls = sum(finding.role is Role.CONTROL for finding in deciding)
+        errata = len(deciding) - claims - controls
+        rejected = f", and every false variant ({controls}) is refuted" if controls else ""
+        held = f"All {claims} claims hold" if claims > 1 else "The claim holds"
+        return f"{held}{rejected}." + (f" Wrong as printed: {errata}." if errata else "")
 
     def __getitem__(self, name: str) -> Finding:
         by_name = {finding.name: finding for finding in self.findings}

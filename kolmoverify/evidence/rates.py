@@ -21,6 +21,7 @@ class Judgement:
     reason: str
     estimate: float | None = None
     interval: Interval | None = None
+    slack: float | None = None
 
 
 @dataclass(frozen=True)

@@ -10,4 +10,18 @@ from kolmoverify.fusion.graph import DOUBLE, LONG, Graph, Unsupported
 from kolmoverify.fusion.kernel import Kernel, fuse
 from kolmoverify.fusion.launching import Feed, Launcher, padded, threads_repay
 
-__all__ = ["DOUBLE", "LANES", "LONG", "Feed", "Graph", "Kernel", "Launcher", "Program", "Unsupported", "economised", "fuse", "padded", "threads_repay"]
+__all__ = [
+    "DOUBLE",
+    "LANES",
+    "LONG",
+    "Feed",
+    "Graph",
+    "Kernel",
+    "Launcher",
+    "Program",
+    "Unsupported",
+    "economised",
+    "fuse",
+    "padded",
+    "threads_repay",
+]

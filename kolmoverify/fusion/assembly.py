@@ -128,7 +128,9 @@ class _Writer:
 
     def source(self) -> str:
         for node in self.program.nodes:
-            varies = node.operation in ("input", "path") or any(self.varies[i] for i in node.operands)
+            varies = node.operation in ("input", "path") or any(
+                self.varies[i] for i in node.operands
+            )
             self.lines = self.per_vector if varies else self.per_step
             self.names.append(self.compute(node))
             self.varies.append(varies)

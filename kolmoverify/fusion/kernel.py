@@ -58,7 +58,9 @@ class Kernel:
         return [state[-1] for state in states], states[0]
 
 
-def fuse(step: Step, t: float, h: float, carry: Sequence[Tensor], inputs: Sequence[Tensor]) -> Kernel:
+def fuse(
+    step: Step, t: float, h: float, carry: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> Kernel:
     """Compile the step, and check it against the eager one on these LANES example paths.
 
     Raises `Unsupported`, with the reason, if the step cannot be compiled.
@@ -118,7 +120,9 @@ def _trace(
     except Exception as error:
         # Whatever stops the trace, the eager step decides whether it is the user's error.
         raise Unsupported(str(error)) from error
-    if [(r.shape, r.dtype) for r in results] != [(e.shape, e.dtype) for e in examples[: len(carry)]]:
+    if [(r.shape, r.dtype) for r in results] != [
+        (e.shape, e.dtype) for e in examples[: len(carry)]
+    ]:
         raise Unsupported("its state changes shape")
 
     def needed_by(path: int) -> tuple[Any, list[int]]:

@@ -65,7 +65,9 @@ def mlmc(
     setup = Setup.of(sde, x0, T, t0, dtype, device)
     stepper = setup.stepper(setup.fitting(scheme), functional, compile)
     ladder = Ladder(setup, stepper, payoff, seed, first_steps, refinement)
-    planner = Planner(ladder, rmse, max_cost=max_cost, max_steps=max_steps, single_level=single_level)
+    planner = Planner(
+        ladder, rmse, max_cost=max_cost, max_steps=max_steps, single_level=single_level
+    )
     with progress.task("Multilevel Monte Carlo") as show:
         obstacle = planner.run(show)
     estimate = summarise(planner, obstacle, rmse, time.perf_counter() - started)

@@ -62,7 +62,12 @@ class Ladder:
         self.sample(len(self.rungs) - 1, paths)
 
     def sample(
-        self, level: int, paths: int, *, coupled: bool = True, report: Callable[[], None] = lambda: None
+        self,
+        level: int,
+        paths: int,
+        *,
+        coupled: bool = True,
+        report: Callable[[], None] = lambda: None,
     ) -> None:
         rung = self.rungs[level]
         counts = [rung.steps, rung.coarse_steps] if coupled and level else [rung.steps]
@@ -79,7 +84,9 @@ class Ladder:
                 rung.difference += Moments.of(values[0] - values[1])
             # A payoff such as x > 1 would hide a NaN, so the states are checked as well.
             if not sum(part.sum() for part in (*ends, *values)).isfinite():  # type: ignore[union-attr]
-                rung.blown_up += int((~torch.column_stack([*ends, *values]).isfinite().all(1)).sum())
+                rung.blown_up += int(
+                    (~torch.column_stack([*ends, *values]).isfinite().all(1)).sum()
+                )
                 return
             report()
 

@@ -44,7 +44,9 @@ class Planner:
 
     def run(self, show: Callable[[float], None] = lambda share: None) -> str:
         """Sample until the target is met. Returns "" then, and otherwise why it is not."""
-        while len(self.rungs) <= BIAS_LEVELS or self.rungs[-1].steps < min(LEAST_STEPS, self.max_steps):
+        while len(self.rungs) <= BIAS_LEVELS or self.rungs[-1].steps < min(
+            LEAST_STEPS, self.max_steps
+        ):
             self._add_level()
         while True:
             wanted = (self._for_variances() or self._for_bias()) if self.is_stable else {}
@@ -52,7 +54,9 @@ class Planner:
             # More levels only add to this, so a hopeless target is given up at once.
             cost = self.ladder.cost + max(self._cost_of(wanted), self._cost_of(target))
             if cost > self.max_cost and not self._for_variances():
-                return f"it takes {cost:.0e} steps or more: raise max_cost={self.max_cost:g}, or rmse"
+                return (
+                    f"it takes {cost:.0e} steps or more: raise max_cost={self.max_cost:g}, or rmse"
+                )
             if not wanted and self.bias > self.allowed:
                 if obstacle := self._against_more_steps():
                     return obstacle
@@ -110,7 +114,9 @@ class Planner:
         )
 
     def _add_level(self) -> None:
-        self.ladder.extend(max(LEAST_PILOT_PATHS, min(PILOT_PATHS, PILOT_COST // self.ladder.next_steps)))
+        self.ladder.extend(
+            max(LEAST_PILOT_PATHS, min(PILOT_PATHS, PILOT_COST // self.ladder.next_steps))
+        )
 
     # A term of the sum is keyed by its level and by whether it is a difference.
 
@@ -134,7 +140,9 @@ class Planner:
     def _shortfall(self, needed: dict[tuple[int, bool], float]) -> dict[tuple[int, bool], int]:
         counts = {key: self._sample(*key).count for key in needed}
         # The 2% spares a round of sampling for each small revision of a variance.
-        return {key: math.ceil(1.02 * n) - counts[key] for key, n in needed.items() if n > counts[key]}
+        return {
+            key: math.ceil(1.02 * n) - counts[key] for key, n in needed.items() if n > counts[key]
+        }
 
     def _for_variances(self) -> dict[tuple[int, bool], int]:
         """Paths that it takes to know each variance, where rare paths carry it."""
@@ -166,7 +174,9 @@ class Planner:
             return {}
         variances = self._variances(self.coarsest)
         scale = self._effort(variances) / self.allowed**2
-        return self._shortfall({k: scale * math.sqrt(v / self._cost(*k)) for k, v in variances.items()})
+        return self._shortfall(
+            {k: scale * math.sqrt(v / self._cost(*k)) for k, v in variances.items()}
+        )
 
     def _against_more_steps(self) -> str:
         steps, finest = self.ladder.next_steps, self.rungs[-1]

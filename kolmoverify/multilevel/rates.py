@@ -35,7 +35,9 @@ def _decay(points: Sequence[tuple[int, float, float]]) -> Decay | None:
 
 def mean_decay(rungs: Sequence[Rung]) -> Decay | None:
     """alpha, from the levels whose mean stands clear of its noise."""
-    levels = [(rung.steps, rung.difference) for rung in rungs if rung.coarse_steps and rung.is_finite]
+    levels = [
+        (rung.steps, rung.difference) for rung in rungs if rung.coarse_steps and rung.is_finite
+    ]
     return _decay(
         [
             (steps, abs(sample.mean), sample.standard_error / abs(sample.mean))

@@ -67,7 +67,9 @@ class Estimate:
 
     def __repr__(self) -> str:
         rates = {"alpha": self.alpha, "beta": self.beta, "gamma": self.gamma}
-        shown = ", ".join(f"{k} {'unresolved' if v is None else f'{v:.2f}'}" for k, v in rates.items())
+        shown = ", ".join(
+            f"{k} {'unresolved' if v is None else f'{v:.2f}'}" for k, v in rates.items()
+        )
         status = "reached" if self.reached else f"NOT reached: {self.reason}"
         return (
             f"{self.value:.8g} with error {self.error:.2g} (rmse={self.rmse:g} {status})\n"

@@ -1,6 +1,6 @@
 """Brownian increments and areas, from counter-based normals."""
 
-from kolmoverify.noise.brownian import MAX_STREAM, BrownianPaths
+from kolmoverify.noise.brownian import MAX_STREAM, BrownianPaths, wedge
 from kolmoverify.noise.inputs import NEEDS, Increments, Noise, shape_of
 from kolmoverify.noise.joining import Coarsener, join
 from kolmoverify.noise.normals import MAX_NORMALS_PER_PATH, MAX_STEPS, Normals
@@ -17,4 +17,5 @@ __all__ = [
     "Normals",
     "join",
     "shape_of",
+    "wedge",
 ]

@@ -35,7 +35,13 @@ def draw(
 
 
 def feed(
-    key: tuple[int, int], stream: int, steps: range, paths: range, width: int, scale: float, dtype: torch.dtype
+    key: tuple[int, int],
+    stream: int,
+    steps: range,
+    paths: range,
+    width: int,
+    scale: float,
+    dtype: torch.dtype,
 ) -> Feed:
     assert steps.start * width % 4 == 0
     parameters = (steps.start * width // 4, paths.start, stream, *key, float(scale))

@@ -35,7 +35,12 @@ def philox(
     for _ in range(10):
         product0 = (c0 & WORD) * 0xD2511F53
         product2 = (c2 & WORD) * 0xCD9E8D57
-        c0, c1, c2, c3 = product2 >> 32 ^ (c1 ^ key0), product2, product0 >> 32 ^ (c3 ^ key1), product0
+        c0, c1, c2, c3 = (
+            product2 >> 32 ^ (c1 ^ key0),
+            product2,
+            product0 >> 32 ^ (c3 ^ key1),
+            product0,
+        )
         key0, key1 = key0 + 0x9E3779B9, key1 + 0xBB67AE85
     return c0 & WORD, c1 & WORD, c2 & WORD, c3 & WORD
 
@@ -71,7 +76,9 @@ def direction(word: Words) -> tuple[Reals, Reals]:
     return (cosine ^ swap).view(torch.float32), (sine ^ swap).view(torch.float32)
 
 
-def four_normals(group: Words, path: Words, stream: Words, seed: tuple[Words, Words]) -> list[Reals]:
+def four_normals(
+    group: Words, path: Words, stream: Words, seed: tuple[Words, Words]
+) -> list[Reals]:
     words = philox(group, path, stream, path >> 32, *seed)
     lengths = radius(words[0]), radius(words[2])
     return [r * x for r, word in zip(lengths, words[1::2], strict=True) for x in direction(word)]

@@ -1,5 +1,7 @@
 """The classic test equations."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,9 @@ from kolmoverify.sde import SDE
 
 def ornstein_uhlenbeck() -> Problem:
     """dX = -X dt + dW."""
-    return Problem(SDE(lambda t, x: -x, lambda t, x: torch.ones_like(x), 1), name="Ornstein-Uhlenbeck")
+    return Problem(
+        SDE(lambda t, x: -x, lambda t, x: torch.ones_like(x), 1), name="Ornstein-Uhlenbeck"
+    )
 
 
 def forced_brownian_motion() -> Problem:
@@ -39,7 +43,9 @@ def two_brownian_motions() -> Problem:
     return Problem(sde, exact=exact, name="dX = dW_1 + 2 dW_2")
 
 
-def hyperbolic_sine(rate: float = 1.0, volatility: float = 0.5, x0: float = 1.0, T: float = 1.0) -> Problem:
+def hyperbolic_sine(
+    rate: float = 1.0, volatility: float = 0.5, x0: float = 1.0, T: float = 1.0
+) -> Problem:
     """X = sinh(asinh(x0) + rate t + volatility W): nonlinear, Lipschitz and exactly solved."""
 
     def drift(t: Tensor, x: Tensor) -> Tensor:
@@ -85,10 +91,15 @@ def clark_cameron() -> Problem:
     return Problem(sde, [0.5, 0.0], exact=exact, name="Clark-Cameron")
 
 
-def cir(speed: float = 0.1, mean: float = 0.1, volatility: float = 0.5, x0: float = 0.1, T: float = 1.0) -> Problem:
+def cir(
+    speed: float = 0.1, mean: float = 0.1, volatility: float = 0.5, x0: float = 0.1, T: float = 1.0
+) -> Problem:
     """dX = speed (mean - X) dt + volatility sqrt(X) dW. By default it reaches zero often."""
     sde = SDE(lambda t, x: speed * (mean - x), lambda t, x: volatility * x.relu().sqrt(), 1)
-    return Problem(sde, x0, T, lambda x: x[:, 0], regular=False, name="CIR")
+    expectation = mean + (x0 - mean) * math.exp(-speed * T)
+    return Problem(
+        sde, x0, T, lambda x: x[:, 0], regular=False, expectation=expectation, name="CIR"
+    )
 
 
 def heston(

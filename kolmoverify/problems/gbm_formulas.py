@@ -14,7 +14,7 @@ from typing import Any
 import mpmath
 
 mp = mpmath.mp.clone()
-mp.dps = 120
+mp.dps = 150
 
 Polynomial = list[Any]  # coefficients, from the constant up
 
@@ -81,17 +81,24 @@ class GBMFormulas:
         """E[X_T^exact_power (scheme)^power]. The exact factor tilts the mean of each dW."""
         h = mp.mpf(self.T) / steps
         tilted = _power(self._factor(h, exact_power * self.volatility * h), power)
-        return self._moment(exact_power, None) * mp.mpf(self.x0) ** power * _mean(tilted, h) ** steps
+        return (
+            self._moment(exact_power, None) * mp.mpf(self.x0) ** power * _mean(tilted, h) ** steps
+        )
 
     def strong_error(self, steps: int, p: int = 2) -> float:
         """The Lp distance at time T, for even p."""
-        terms = [(-1) ** k * math.comb(p, k) * self._with_exact(p - k, k, steps) for k in range(p + 1)]
+        terms = [
+            (-1) ** k * math.comb(p, k) * self._with_exact(p - k, k, steps) for k in range(p + 1)
+        ]
         return float(mp.root(abs(mp.fsum(terms)), p))
 
     def _with_coarse(self, fine_power: int, coarse_power: int, steps: int) -> Any:
         """E[fine^i coarse^j], where the coarse path takes steps / 2 steps."""
         h = mp.mpf(self.T) / steps
-        fine, coarse = _power(self._factor(h), fine_power), _power(self._factor(2 * h), coarse_power)
+        fine, coarse = (
+            _power(self._factor(h), fine_power),
+            _power(self._factor(2 * h), coarse_power),
+        )
         weighted = [_mean(fine, h, k) for k in range(len(coarse))]
         one_step = mp.fsum(
             c * math.comb(n, k) * weighted[k] * weighted[n - k]
@@ -104,7 +111,13 @@ class GBMFormulas:
         """The variance of payoff(fine) - payoff(coarse) on one Brownian path."""
         terms = [(power, mp.mpf(c)) for power, c in enumerate(payoff) if c]
         square = mp.fsum(
-            a * b * (self._moment(i + j, steps) + self._moment(i + j, steps // 2) - 2 * self._with_coarse(i, j, steps))
+            a
+            * b
+            * (
+                self._moment(i + j, steps)
+                + self._moment(i + j, steps // 2)
+                - 2 * self._with_coarse(i, j, steps)
+            )
             for (i, a), (j, b) in itertools.product(terms, repeat=2)
         )
         mean = self._expectation(payoff, steps) - self._expectation(payoff, steps // 2)

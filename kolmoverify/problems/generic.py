@@ -36,7 +36,9 @@ def _diffusion(noise: str, d: int, m: int, draw: Draw) -> Field:
         return _waves(draw, torch.diag(1.5 * draw(d)), 0.7)
     height = 0.7 / m**0.5
     if noise != "commutative":
-        entries = _waves(draw, draw(d, d * m) * (0.0 if noise == "additive" else 1.5 / d**0.5), height)
+        entries = _waves(
+            draw, draw(d, d * m) * (0.0 if noise == "additive" else 1.5 / d**0.5), height
+        )
         return lambda t, x: entries(t, x).view(-1, d, m)
     # Diagonal fields commute, and so do their mixtures after any change of coordinates.
     # Here y = (x_1, x_2 - shear_2 sin x_1, ...), up to a linear map.
@@ -62,7 +64,9 @@ def generic_problem(noise: str, dim: int, noise_dim: int, draw: Draw | None = No
         raise InputError(f"noise_dim={noise_dim}: {noise} noise needs noise_dim={required}.")
     draw = draw or _fixed_numbers(NOISE_CLASSES.index(noise), dim, noise_dim)
     linear, waves = draw(dim, dim) / (2 * dim), _waves(draw, 1.5 * draw(dim, dim) / dim**0.5, 0.8)
-    sde = SDE(lambda t, x: x @ linear.to(x) + waves(t, x), _diffusion(noise, dim, noise_dim, draw), dim)
+    sde = SDE(
+        lambda t, x: x @ linear.to(x) + waves(t, x), _diffusion(noise, dim, noise_dim, draw), dim
+    )
     return Problem(sde, draw(dim), name=f"generic {noise}, d = {dim}, m = {noise_dim}")
 
 

@@ -50,7 +50,9 @@ def rainbow(dim: int = 20, x0: Any = 100.0) -> Problem:
     own, shared = rainbow_variances(dim)
     volatility = (own + shared) ** 0.5
     correlation = (own * torch.eye(dim, dtype=torch.float64) + shared) / (own + shared)
-    sde = SDE(lambda t, x: RAINBOW_RATE * x, lambda t, x: volatility * x, dim, correlation=correlation)
+    sde = SDE(
+        lambda t, x: RAINBOW_RATE * x, lambda t, x: volatility * x, dim, correlation=correlation
+    )
 
     def payoff(x: Tensor) -> Tensor:
         return (x.amax(1) - RAINBOW_STRIKE).relu()

@@ -12,12 +12,15 @@ from kolmoverify.simulation import Setup
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """
+    """An equation to audit a scheme on.
+
     Args:
         payoff: (paths, d) -> (paths,), whose weak error is reported too.
         exact: a scheme that solves this equation exactly at any step size, if there is one.
         regular: the coefficients are smooth and globally Lipschitz, as the order theorems
-            assume. Only then does the problem decide an audit.
+            assume. Only then do its whole paths decide an audit. By default it counts as regular
+            if the reference solver reaches its own order on it.
+        expectation: the exact mean of the payoff, if it is known.
     """
 
     sde: SDE
@@ -25,7 +28,8 @@ class Problem:
     T: float = 1.0
     payoff: Callable[[Tensor], Tensor] | None = field(default=None, repr=False)
     exact: Any = field(default=None, repr=False)
-    regular: bool = True
+    regular: bool | None = None
+    expectation: float | None = None
     name: str = "your equation"
 
     def setup(self, dtype: Any = "float64", device: Any = "cpu") -> Setup:

@@ -57,7 +57,11 @@ def write_report(report: Report, folder: str | Path, command: str = "") -> Path:
 
 def as_json(report: Report) -> dict[str, Any]:
     head = {"format": "kolmoverify-report", "version": FORMAT_VERSION}
-    return head | {"verdict": report.verdict, "reason": report.reason} | _plain(dataclasses.asdict(report))
+    return (
+        head
+        | {"verdict": report.verdict, "reason": report.reason}
+        | _plain(dataclasses.asdict(report))
+    )
 
 
 def _plain(value: Any) -> Any:
@@ -70,16 +74,32 @@ def _plain(value: Any) -> Any:
 
 
 def _picture_name(finding: str, number: int) -> str:
-    return re.sub(r"[^a-z0-9]+", "-", finding.lower()).strip("-") + f"-{number + 1}" * bool(number) + ".png"
+    return (
+        re.sub(r"[^a-z0-9]+", "-", finding.lower()).strip("-")
+        + f"-{number + 1}" * bool(number)
+        + ".png"
+    )
 
 
 def _versions() -> dict[str, str]:
-    packages = {name: importlib.metadata.version(name) for name in ("kolmoverify", "torch", "numba")}
+    packages = {
+        name: importlib.metadata.version(name) for name in ("kolmoverify", "torch", "numba")
+    }
     return packages | {"Python": platform.python_version()}
 
 
 def _finding_rows(report: Report) -> list[dict[str, Any]]:
-    columns = ("name", "role", "statement", "verdict", "basis", "reason", "estimate")
+    columns = (
+        "name",
+        "role",
+        "statement",
+        "verdict",
+        "basis",
+        "reason",
+        "estimate",
+        "slack",
+        "source",
+    )
     return [
         {column: getattr(finding, column) for column in columns}
         | {end: getattr(finding.interval, end, None) for end in ("low", "high")}

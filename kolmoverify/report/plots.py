@@ -19,14 +19,21 @@ MARKERS = "osD^vP*X"
 DASHES = ("--", ":", "-.")
 LINES = ("-", (0, (5, 1.5)), (0, (3, 1, 1, 1)), (0, (1, 1)))
 # Users' names may hold $, which must not start a formula.
-_STYLE = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+_STYLE = {
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 _WIDTH, _AXES_HEIGHT, _LEGEND_ROW = 5.6, 2.7, 0.19  # inches
 
 
 def draw(plot: Plot) -> bytes:
     """The plot as a PNG file."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        left_out = sorted({reason for series in plot.series for reason in series.left_out if reason})
+        left_out = sorted(
+            {reason for series in plot.series for reason in series.left_out if reason}
+        )
         below = 0.6 + _LEGEND_ROW * ((len(plot.series) + bool(left_out) + 1) // 2)
         height = below + _AXES_HEIGHT + 0.5
         figure = Figure(figsize=(_WIDTH, height), dpi=130)
@@ -44,7 +51,11 @@ def draw(plot: Plot) -> bytes:
                 handles += axes.plot(series.x, series.y, color=colour, ls=style, lw=1.3)
             elif series.style == "region":
                 colour = next(looks)[0]
-                handles.append(axes.fill_between(series.x, series.low, series.high, color=colour, alpha=0.3, lw=0))
+                handles.append(
+                    axes.fill_between(
+                        series.x, series.low, series.high, color=colour, alpha=0.3, lw=0
+                    )
+                )
             else:
                 colour, marker = next(looks)
                 handles.append(_points(axes, series, colour, marker, "y" in plot.log))
@@ -53,12 +64,21 @@ def draw(plot: Plot) -> bytes:
             handles += axes.plot([], [], "o", mfc="white", color="0.35")
             labels.append(f"hollow: left out ({', '.join(left_out)})")
         _label(axes, plot)
-        figure.legend(handles, [textwrap.shorten(label, 48, placeholder="...") for label in labels], loc="lower center", ncols=2, frameon=False, fontsize=8)
+        figure.legend(
+            handles,
+            [textwrap.shorten(label, 48, placeholder="...") for label in labels],
+            loc="lower center",
+            ncols=2,
+            frameon=False,
+            fontsize=8,
+        )
         raw = io.BytesIO()
         figure.savefig(raw, format="rgba")
     picture = Image.frombytes("RGBA", figure.canvas.get_width_height(), raw.getvalue())
     png = io.BytesIO()
-    picture.convert("RGB").quantize(128, Image.Quantize.FASTOCTREE).save(png, "png")  # a third the size
+    picture.convert("RGB").quantize(128, Image.Quantize.FASTOCTREE).save(
+        png, "png"
+    )  # a third the size
     return png.getvalue()
 
 
@@ -81,7 +101,9 @@ def _label(axes: Axes, plot: Plot) -> None:
             axes.set(**{f"{name}scale": "log"})
             low, high = axis.get_view_interval()
             narrow = high < 50 * low
-            axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if narrow else (1,), numticks=8))
+            axis.set_major_locator(
+                ticker.LogLocator(subs=(1, 2, 5) if narrow else (1,), numticks=8)
+            )
             axis.set_minor_locator(ticker.NullLocator())
             axis.set_major_formatter("{x:g}")
     axes.grid(color="0.92")

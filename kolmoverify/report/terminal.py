@@ -7,16 +7,22 @@ from rich.text import Text
 
 from kolmoverify.evidence import Report, Role, Verdict
 
-_STYLES = {Verdict.HOLDS: "green", Verdict.REFUTED: "bold red", Verdict.INCONCLUSIVE: "yellow", None: ""}
+_STYLES = {
+    Verdict.HOLDS: "green",
+    Verdict.REFUTED: "bold red",
+    Verdict.INCONCLUSIVE: "yellow",
+    None: "",
+}
 
 
 def print_report(report: Report) -> None:
     console = Console()
     table = Table("Statement", "Verdict", "Evidence", box=box.SIMPLE_HEAD, pad_edge=False)
     for finding in report.findings:
-        is_control = finding.role is Role.CONTROL
-        statement = Text(f"False variant: {finding.statement}", "dim") if is_control else Text(finding.statement)
-        table.add_row(statement, Text(finding.label, _STYLES[finding.outcome]), Text(finding.reason))
+        statement = Text(finding.heading, "dim" if finding.role is Role.CONTROL else "")
+        table.add_row(
+            statement, Text(finding.label, _STYLES[finding.outcome]), Text(finding.reason)
+        )
     console.print(Text(report.title, "bold"), table)
     verdict = Text(f"Verdict: {report.verdict}. ", _STYLES[report.verdict])
     console.print(Text.assemble(verdict, report.reason), soft_wrap=True)

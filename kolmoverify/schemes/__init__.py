@@ -5,10 +5,29 @@ from typing import Any
 from kolmoverify import arguments
 from kolmoverify.errors import InputError
 from kolmoverify.schemes.definition import Scheme, scheme
-from kolmoverify.schemes.euler import euler
-from kolmoverify.schemes.milstein import milstein, milstein_area
+from kolmoverify.schemes.euler import euler, full_truncation, heun, tamed_euler
+from kolmoverify.schemes.implicit import theta_method
+from kolmoverify.schemes.milstein import milstein, milstein_area, milstein_derivative_free
+from kolmoverify.schemes.platen import platen
+from kolmoverify.schemes.roessler import sra1, sriw1
 
-BUILT_IN: dict[str, Scheme] = {each.name: each for each in (euler, milstein, milstein_area)}
+BUILT_IN: dict[str, Scheme] = {
+    each.name: each
+    for each in (
+        euler,
+        milstein,
+        milstein_area,
+        milstein_derivative_free,
+        heun,
+        theta_method(0.5, "theta"),
+        theta_method(1.0, "implicit-euler"),
+        tamed_euler,
+        sra1,
+        sriw1,
+        platen,
+        full_truncation,
+    )
+}
 
 
 def resolve(given: Any) -> Scheme:
@@ -22,4 +41,4 @@ def resolve(given: Any) -> Scheme:
     raise InputError(f"scheme={given!r}: pass a built-in name or a function under @kv.scheme.")
 
 
-__all__ = ["BUILT_IN", "Scheme", "resolve", "scheme"]
+__all__ = ["BUILT_IN", "Scheme", "resolve", "scheme", "theta_method"]

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from kolmoverify import arguments
 from kolmoverify.errors import InputError
 from kolmoverify.noise import NEEDS
-from kolmoverify.sde import CALCULI, NOISE_CLASSES
+from kolmoverify.sde import CALCULI, NOISE_CLASSES, SDE
 
 Order: TypeAlias = float | Mapping[str, float] | None
 
@@ -21,20 +21,26 @@ class Scheme:
     name: str
     strong: Order = None
     weak: Order = None
-    noise: str = "general"
+    noise: str | tuple[str, ...] = "general"
     calculus: str = "ito"
     needs: tuple[str, ...] = ()
     init: Callable[..., Any] | None = field(default=None, repr=False)
     array: str = "torch"
     sde: Any = field(default=None, repr=False)
     positive: bool = False
+    path_by_path: bool = False
+    """Wraps a solver that takes one whole path at a time, so audits use few paths."""
 
     def __post_init__(self) -> None:
-        arguments.choice("noise", self.noise, NOISE_CLASSES)
+        for noise_class in self.classes:
+            arguments.choice("noise", noise_class, NOISE_CLASSES)
         arguments.choice("calculus", self.calculus, CALCULI)
         arguments.choice("array", self.array, ("torch", "numpy"))
         for name in self.needs:
             arguments.choice("needs", name, NEEDS)
+        for model in self.models:
+            if not isinstance(getattr(model, "sde", model), SDE | str):
+                raise InputError(f"sde={model!r}: pass a kv.SDE or a kv.Problem.")
         _check_order("strong", self.strong)
         _check_order("weak", self.weak)
         parameters = ["sde", "t", "x", "h", "noise"]
@@ -45,6 +51,21 @@ class Scheme:
 
     def __call__(self, *arguments: Any) -> Any:
         return self.step(*arguments)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return tuple(self.noise) if isinstance(self.noise, tuple | list) else (self.noise,)
+
+    @property
+    def models(self) -> tuple[Any, ...]:
+        """What it is tied to. A name stands for a family, such as all CIR processes."""
+        if self.sde is None:
+            return ()
+        return tuple(self.sde) if isinstance(self.sde, tuple | list) else (self.sde,)
+
+    def covers(self, classes: Collection[str]) -> bool:
+        """Whether it is meant for an equation in these noise classes."""
+        return any(name in classes for name in self.classes)
 
     def order(self, kind: str, classes: Collection[str]) -> float | None:
         """The "strong" or "weak" order claimed for an equation in these noise classes."""
@@ -64,7 +85,7 @@ def scheme(
     *,
     strong: Order = None,
     weak: Order = None,
-    noise: str = "general",
+    noise: str | tuple[str, ...] = "general",
     calculus: str = "ito",
     needs: Iterable[str] = (),
     init: Callable[..., Any] | None = None,
@@ -78,12 +99,12 @@ def scheme(
     Args:
         strong, weak: the claimed orders, in steps of 1/2. Each is a number, or a mapping from
             noise class to number. An order that is left out is measured but not judged.
-        noise: the widest noise class that the scheme is meant for.
+        noise: the widest noise class that the scheme is meant for, or a tuple of classes.
         calculus: with "stratonovich", `sde.drift` is the Stratonovich drift of the same process.
         needs: the random inputs beyond `noise.dW`; see `Noise`.
         init: (sde, t, x) -> state. The step then takes `state` last and returns (x, state).
         array: with "numpy", the step is handed NumPy arrays, and t and h are floats.
-        sde: the one `SDE` or `Problem` that the scheme is written for.
+        sde: the one `SDE` or `Problem` that the scheme is written for, or a tuple of them.
         positive: claims that states which start positive never go below zero.
 
     >>> @scheme(strong=0.5, weak=1.0)
@@ -96,7 +117,9 @@ def scheme(
 
     def declare(step: Callable[..., Any]) -> Scheme:
         title = name or getattr(step, "__name__", "scheme")
-        return Scheme(step, title, strong, weak, noise, calculus, inputs, init, array, sde, positive)
+        return Scheme(
+            step, title, strong, weak, noise, calculus, inputs, init, array, sde, positive
+        )
 
     return declare if step is None else declare(step)
 

@@ -29,3 +29,13 @@ def milstein(sde: SDE, t: Tensor, x: Tensor, h: Tensor, noise: Noise) -> Tensor:
 def milstein_area(sde: SDE, t: Tensor, x: Tensor, h: Tensor, noise: Noise) -> Tensor:
     I = iterated_integrals(noise, h)
     return x + sde.drift(t, x) * h + sde.diffuse(t, x, noise.dW) + sde.iterate(t, x, I)
+
+
+@scheme(strong=1.0, weak=1.0, needs=("A",), name="milstein-derivative-free")
+def milstein_derivative_free(sde: SDE, t: Tensor, x: Tensor, h: Tensor, noise: Noise) -> Tensor:
+    """Kloeden and Platen, Numerical Solution of Stochastic Differential Equations, section 11.1."""
+    I, root = iterated_integrals(noise, h), h.sqrt()
+    moved = x + sde.drift(t, x) * h + sde.diffuse(t, x, noise.dW)
+    for b_j, I_j in zip(sde.diffusion(t, x).unbind(2), I.unbind(1), strict=True):
+        moved = moved + (sde.diffuse(t, x + b_j * root, I_j) - sde.diffuse(t, x, I_j)) / root
+    return moved

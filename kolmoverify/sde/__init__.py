@@ -1,5 +1,6 @@
 """The equation, its calculus and its noise class."""
 
+from kolmoverify.sde.derivatives import jacobian, linearize
 from kolmoverify.sde.equation import SDE, Time
 from kolmoverify.sde.probing import prepare, spread_rows
 from kolmoverify.sde.structure import CALCULI, NOISE_CLASSES, Structure, containing
@@ -11,6 +12,8 @@ __all__ = [
     "Structure",
     "Time",
     "containing",
+    "jacobian",
+    "linearize",
     "prepare",
     "spread_rows",
 ]

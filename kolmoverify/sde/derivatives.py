@@ -39,3 +39,12 @@ def _gradient(total: Tensor, variable: Tensor, *, create_graph: bool) -> Tensor:
     return torch.autograd.grad(
         total, variable, retain_graph=True, create_graph=create_graph, materialize_grads=True
     )[0]
+
+
+def jacobian(function: Map, x: Tensor) -> tuple[Tensor, Tensor]:
+    """function(x) of shape (paths, n), and its derivatives (paths, n, d), as constants."""
+    with torch.enable_grad():
+        point = x.detach().requires_grad_()
+        value = function(point)
+        rows = [_gradient(entry.sum(), point, create_graph=False) for entry in value.unbind(1)]
+    return (value if x.requires_grad else value.detach()), torch.stack(rows, dim=1)

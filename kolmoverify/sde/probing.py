@@ -138,7 +138,7 @@ def _probe(sde: SDE, x0: Tensor, t0: float, T: float) -> Structure:
     }
     classes = frozenset(name for name, belongs in found.items() if belongs)
     entrywise = separate and sde.given_diffusion(*visited[0]).ndim == 2
-    return Structure(m, classes, entrywise, differentiable)
+    return Structure(m, classes, entrywise, differentiable, T)
 
 
 def _autograd_follows(sde: SDE, t: Tensor, x: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Noise classes, and what is known about the diffusion of one equation."""
 
+import math
 from dataclasses import dataclass
 
 NOISE_CLASSES = ("additive", "scalar", "diagonal", "commutative", "general")
@@ -18,13 +19,14 @@ class Structure:
     """`classes` holds every noise class that the equation belongs to.
 
     `entrywise` means one noise per coordinate, perhaps correlated, whose size depends on that
-    coordinate alone. The defaults assume nothing.
+    coordinate alone. All this was probed up to the time `horizon`. The defaults assume nothing.
     """
 
     noise_dim: int = 0
     classes: frozenset[str] = frozenset({"general"})
     entrywise: bool = False
     differentiable: bool = True
+    horizon: float = math.inf
 
     @property
     def narrowest(self) -> str:

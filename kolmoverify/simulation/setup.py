@@ -58,14 +58,20 @@ class Setup:
     def fitting(self, given: Any) -> Scheme:
         """The scheme, refused if it is not meant for this equation: it could converge to another."""
         scheme, classes = schemes.resolve(given), self.sde.structure.classes
-        if scheme.noise not in classes:
-            names = [name for name, each in schemes.BUILT_IN.items() if each.noise in classes]
+        if not scheme.covers(classes):
+            names = [
+                name
+                for name, each in schemes.BUILT_IN.items()
+                if each.covers(classes) and not each.sde
+            ]
             raise InputError(
-                f"scheme={scheme.name!r} is for {scheme.noise} noise, but this equation's noise is "
+                f"scheme={scheme.name!r} is for {' or '.join(scheme.classes)} noise, but this equation's noise is "
                 f"{self.sde.structure.narrowest}: choose from {', '.join(names)}."
             )
-        model = getattr(scheme.sde, "sde", scheme.sde)
-        if isinstance(model, SDE) and not model.has_coefficients_of(self.sde):
+        tied = [
+            getattr(model, "sde", model) for model in scheme.models if not isinstance(model, str)
+        ]
+        if tied and not any(model.has_coefficients_of(self.sde) for model in tied):
             raise InputError(
                 f"scheme={scheme.name!r} is tied to another equation: pass the one in its sde=."
             )

@@ -61,6 +61,10 @@ class Stepper:
         self._calls_per_step = 0
         self._eager_seconds = 0.0
 
+    @property
+    def is_fused(self) -> bool:
+        return bool(self._kernels)
+
     def start(self, x: Tensor, t: float | None = None) -> Carry:
         init, time = self.scheme.init, scalar(self.t0 if t is None else t)
         state = () if init is None else init(self.sde, time, x)

@@ -9,7 +9,14 @@ from torch import Tensor
 
 from kolmoverify.errors import InputError
 from kolmoverify.fusion import LANES, padded, threads_repay
-from kolmoverify.noise import MAX_NORMALS_PER_PATH, BrownianPaths, Coarsener, Increments, Normals, shape_of
+from kolmoverify.noise import (
+    MAX_NORMALS_PER_PATH,
+    BrownianPaths,
+    Coarsener,
+    Increments,
+    Normals,
+    shape_of,
+)
 from kolmoverify.simulation.stepper import Carry, Stepper
 
 # Entries of noise or state held at once. Memory depends on these and not on the job.
@@ -79,7 +86,9 @@ class Sweep:
         size = entries // (16 if fed else max(4, min(self.finest, least_steps)))
         # An odd count of vectors keeps the rows from competing for the same cache sets.
         size = min((size // LANES | 1) * LANES, padded(len(paths)))
-        chunk_steps = 2 ** max(2, round(math.log2(max(1, entries // size * (FED_FACTOR if fed else 1)))))
+        chunk_steps = 2 ** max(
+            2, round(math.log2(max(1, entries // size * (FED_FACTOR if fed else 1))))
+        )
         normals = Normals(self.seed, self.x0.dtype, self.x0.device)
         brownian = BrownianPaths(normals, self.noise_dim, self.span / self.finest, self.stream)
         for offset in range(0, len(paths), size):

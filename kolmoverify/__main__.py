@@ -1,0 +1,3 @@
+from kolmoverify.cli import main
+
+main()

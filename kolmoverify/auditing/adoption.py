@@ -1,0 +1,182 @@
+"""What else decides whether to adopt a scheme. These inform, unless the scheme claims them."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kolmoverify import problems
+from kolmoverify.auditing.convergence import Bench, Convergence
+from kolmoverify.auditing.trial import Trial
+from kolmoverify.auditing.whole_paths import ladder
+from kolmoverify.errors import InputError
+from kolmoverify.evidence import Finding, Moments, Plot, Role, Series, Verdict
+from kolmoverify.problems import Problem
+from kolmoverify.schemes import BUILT_IN, Scheme
+from kolmoverify.simulation import Sweep, Track
+
+PATHS = 4096
+PEERS = ("euler", "milstein", "sriw1")
+
+
+def _states(
+    scheme: Scheme, problem: Problem, steps: int, paths: int, seed: int, dtype: Any = "float64"
+) -> Tensor:
+    """x after every step: (steps, paths, d)."""
+    setup = problem.setup(dtype)
+    sweep = Sweep([Track(setup.stepper(scheme), steps)], setup.x0, setup.T, seed)
+    blocks = sweep.blocks(range(paths), record=True)
+    return torch.cat([torch.cat([part[0].states for part in b.stretches()]) for b in blocks], dim=1)
+
+
+def _note(name: str, statement: str, reason: str, **evidence: Any) -> Finding:
+    return Finding(name, statement, None, reason, Role.NOTE, **evidence)
+
+
+def superlinear_drift(scheme: Scheme, seed: int) -> Finding:
+    ends = _states(scheme, problems.cubic_drift(), 10, PATHS, seed)[-1]
+    diverged = int((~(ends.abs() < 100)).sum())
+    outcome = f"{diverged / PATHS:.1%} of paths diverge, so its moments blow up"
+    if not diverged:
+        outcome = f"none of {PATHS:,} paths diverges, and E X^2 is {float((ends**2).mean()):.2g}"
+    reason = f"On dX = -X^3 dt + dW from 5 with h = 0.1, {outcome}."
+    return _note("superlinear drift", "Superlinear drift", reason, estimate=diverged / PATHS)
+
+
+def positivity(scheme: Scheme, candidates: Sequence[Problem], seed: int) -> Finding:
+    """Coarse steps and large noise, where a scheme is most likely to cross zero."""
+    shares = {}
+    for problem in candidates:
+        positive = problem.setup().x0[0] > 0
+        states = torch.cat([_states(scheme, problem, n, PATHS, seed) for n in (1, 4, 16)])
+        shares[problem.name] = float(
+            (~(states[..., positive] >= 0)).any(dim=(0, 2)).double().mean()
+        )
+    reason = "Paths that leave the positive half-line, with 1, 4 or 16 steps: "
+    reason += ", ".join(f"{share:.1%} on {name}" for name, share in shares.items()) + "."
+    finding = _note("positivity", "Positivity", reason, estimate=max(shares.values()))
+    if not scheme.positive:
+        return finding
+    verdict = Verdict.of(finding.estimate == 0)
+    return replace(
+        finding, statement="Positive states stay positive", verdict=verdict, role=Role.CLAIM
+    )
+
+
+def square_root_models(scheme: Scheme, seed: int) -> Finding:
+    cir = problems.cir()
+    ends = Moments.of(_states(scheme, cir, 16, 4 * PATHS, seed)[-1, :, 0])
+    assert cir.expectation is not None
+    lines = ["On a CIR process that reaches zero, with h = 1/16, paths become NaN."]
+    if math.isfinite(ends.m2):
+        bias, radius = ends.mean / cir.expectation - 1, 2 * ends.standard_error / cir.expectation
+        lines = [
+            f"On a CIR process that reaches zero, with h = 1/16, the mean is off by {bias:+.1%} +- {radius:.1%}."
+        ]
+    if scheme.covers({"general"}):
+        run = Convergence(Bench(problems.heston(), scheme), ladder(8, 4), seed, truth=False).add(
+            PATHS // 8
+        )
+        fit = run.strong("differences").fit()
+        lines.append(
+            f"On Heston's model the strong slope is {f'{fit.slope:.2f}' if fit else 'unresolved'}."
+        )
+    return _note("square-root models", "Square-root models", " ".join(lines))
+
+
+def single_precision(scheme: Scheme, problem: Problem, seed: int) -> Finding:
+    name, statement, steps = "float32", "Single precision", 256
+    double = _states(scheme, problem, steps, 64, seed)[-1]
+    try:
+        single = _states(scheme, problem, steps, 64, seed, "float32")[-1]
+    except (InputError, RuntimeError, TypeError) as error:
+        return _note(name, statement, f"It does not run in float32: {error}")
+    gap = float((single - double).norm() / double.norm())
+    usual = np.finfo(np.float32).eps * math.sqrt(steps)
+    judged = "as rounding explains" if gap <= 10 * usual else "far more than rounding explains"
+    reason = f"On {problem.name} with {steps} steps, float32 is {gap:.1g} from float64, {judged}."
+    return _note(name, statement, reason, estimate=gap)
+
+
+def level_variances(trials: Sequence[Trial]) -> Finding:
+    fits = [(t.paths.level_differences().fit(), t.name) for t in trials]
+    betas = {problem: 2 * fit.slope for fit, problem in fits if fit}
+    name, statement = "level variances", "Variances of MLMC levels"
+    if not betas:
+        return _note(
+            name, statement, "The levels agree to rounding, or their variances are not resolved."
+        )
+    problem = min(betas, key=betas.__getitem__)
+    beta = betas[problem]
+    cost = "eps^-2" if beta > 1.5 else "eps^-2 log^2 eps"
+    reason = f"They fall like h^{beta:.2f} at worst (on {problem}), so MLMC costs about {cost}."
+    if beta < 0.5:
+        reason = f"They do not fall (h^{beta:.2f} on {problem}): its levels do not couple, so MLMC gains nothing."
+    return _note(
+        name,
+        statement,
+        reason,
+        estimate=beta,
+        details=tuple(f"{p}: h^{b:.2f}" for p, b in betas.items()),
+    )
+
+
+def work_precision(trial: Trial, seed: int) -> Finding:
+    """Times are those of this machine, and differ from run to run."""
+    problem, series, speeds = trial.case.problem, [], {}
+    rivals = [BUILT_IN[name] for name in PEERS if name != trial.scheme.name]
+    for scheme in (trial.scheme, *(rival for rival in rivals if rival.covers(trial.classes))):
+        bench = trial.bench if scheme is trial.scheme else Bench(problem, scheme, compile=True)
+        steps = ladder(4, 6)
+        errors = Convergence(bench, steps, seed, truth=bool(problem.exact)).add(PATHS // 8)
+        curve = errors.strong("errors" if problem.exact else "differences").series(scheme.name)
+        speeds[scheme.name] = _seconds_per_step(bench)
+        cost = tuple(1e6 * speeds[scheme.name] * count for count in steps[: len(curve.y)])
+        series.append(replace(curve, x=cost))
+    reason = "Nanoseconds per path and step: " + ", ".join(
+        f"{n} {1e9 * s:.1f}" for n, s in speeds.items()
+    )
+    plot = Plot(
+        f"Work and precision on {problem.name}",
+        "microseconds per path",
+        "strong error",
+        tuple(series),
+    )
+    return _note("work and precision", "Work and precision", f"{reason}.", plots=(plot,))
+
+
+def _seconds_per_step(bench: Bench) -> float:
+    steps, setup, seconds = 32, bench.setup, []
+    for _ in range(3):
+        started = time.perf_counter()
+        for block in Sweep([Track(bench.stepper, steps)], setup.x0, setup.T, 0).blocks(
+            range(2 * PATHS)
+        ):
+            block.finish()
+        seconds.append(time.perf_counter() - started)
+    return min(seconds) / (steps * 2 * PATHS)
+
+
+def payoff_error(trial: Trial) -> Finding:
+    curve = trial.paths.payoff_errors()
+    fit, error = curve.fit(curve.finest), curve.errors
+    reason = (
+        f"At h = {curve.h[-1]:.2g} it is about {error.value[-1]:.2g} +- {2 * curve.noise[-1]:.1g}"
+    )
+    reason += f", and it falls with slope {fit.slope:.2f}." if fit else "; no slope is resolved."
+    series: tuple[Series, ...] = (curve.series("payoff"), curve.guide(trial.claim("weak") or 1.0))
+    plot = Plot(f"Weak error of the payoff on {trial.name}", "step size h", "error", series)
+    evidence = {"estimate": fit.slope, "interval": fit.interval} if fit else {}
+    statement = f"Weak error of the payoff on {trial.name}"
+    return _note(
+        f"payoff: {trial.name}",
+        statement,
+        reason,
+        plots=() if curve.is_exact else (plot,),
+        **evidence,
+    )

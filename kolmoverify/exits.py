@@ -1,0 +1,46 @@
+"""Exit statuses. A crash must never look like a verdict."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from kolmoverify.errors import InputError
+
+BY_VERDICT = {"holds": 0, "refuted": 1, "inconclusive": 3}
+WRONG_INPUT, CRASH, INTERRUPTED = 2, 4, 130
+
+users_files: set[str] = set()
+"""An exception that passes through one of these is the user's to mend."""
+
+
+def run(work: Callable[[], int]) -> None:
+    """Exit with the status that `work` returns, or with that of its failure."""
+    try:
+        status = work()
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        status = INTERRUPTED
+    except (Exception, SystemExit) as error:
+        message = _explain(error)
+        print(f"Error: {message}" if message else traceback.format_exc(), file=sys.stderr)
+        status = WRONG_INPUT if message else CRASH
+    sys.exit(status)
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, SyntaxError) and error.filename in users_files:
+        return _at_line(error, error.filename, error.lineno, error.text)
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename in users_files]
+    if frames:
+        return _at_line(error, frames[-1].filename, frames[-1].lineno, frames[-1].line)
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}. Choose another path."
+    return ""
+
+
+def _at_line(error: BaseException, file: str, number: int | None, line: str | None) -> str:
+    cause = f"{type(error).__name__}: {getattr(error, 'msg', error)}"
+    return f"{Path(file).name}, line {number}: {cause}\n    {(line or '').strip()}"

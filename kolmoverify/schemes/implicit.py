@@ -1,0 +1,50 @@
+"""Drift-implicit schemes, for stiff equations."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from kolmoverify import arguments
+from kolmoverify.errors import InputError
+from kolmoverify.noise import Noise
+from kolmoverify.schemes.definition import Scheme, scheme
+from kolmoverify.schemes.euler import EULER_STRONG
+from kolmoverify.sde import SDE, jacobian
+
+NEWTON_STEPS = 60
+
+
+def theta_method(theta: float, name: str | None = None) -> Scheme:
+    """The drift is taken at the end of the step with weight theta, and at its start otherwise.
+
+    From theta = 1/2 on, it is mean-square stable wherever the linear test equation is.
+    Higham, SIAM J. Numer. Anal. 38, 2000.
+    """
+    if not 0 <= arguments.finite("theta", theta) <= 1:
+        raise InputError(f"theta={theta!r}: pass a weight from 0 to 1.")
+
+    def step(sde: SDE, t: Tensor, x: Tensor, h: Tensor, noise: Noise) -> Tensor:
+        known = x + (1 - theta) * sde.drift(t, x) * h + sde.diffuse(t, x, noise.dW)
+        return solve_implicit(lambda y: theta * sde.drift(t + h, y) * h, known, x)
+
+    return scheme(step, strong=EULER_STRONG, weak=1.0, name=name or f"theta-{theta:g}")
+
+
+def solve_implicit(move: Callable[[Tensor], Tensor], known: Tensor, start: Tensor) -> Tensor:
+    """The y with y = known + move(y), by Newton's method. NaN where it does not converge."""
+    y, identity = start, torch.eye(start.shape[1], dtype=start.dtype, device=start.device)
+    # Convergence is quadratic, so after a correction this small the error is at rounding level.
+    tolerance = torch.finfo(y.dtype).eps ** 0.6
+    for _ in range(NEWTON_STEPS):
+        moved, slope = jacobian(move, y)
+        residual = known + moved - y
+        if y.shape[1] == 1:
+            correction = residual / (1 - slope[:, 0])
+        else:
+            correction = torch.linalg.solve_ex(identity - slope, residual)[0]
+        y = y + correction
+        unsettled = (correction.abs() > tolerance * (y.abs() + known.abs())).any(1, keepdim=True)
+        if not unsettled.any():
+            return y
+    return y.masked_fill(unsettled, torch.nan)

@@ -1,0 +1,1 @@
+"""The sources' claims, each an experiment that returns findings."""
