@@ -87,9 +87,9 @@ def euler_strong_order(seed: int) -> Iterator[Finding]:
 )
 def euler_weak_order(seed: int) -> Iterator[Finding]:
     for problem, steps, paths in (
-        (GBM, ladder(4, 8), 2**17),
-        (SINH, ladder(4, 7), 2**17),
-        (RAINBOW, ladder(2, 5), 2**16),
+        (GBM, ladder(2, 6), 2**19),
+        (SINH, ladder(2, 6), 2**19),
+        (RAINBOW, ladder(1, 5), 2**17),
     ):
         curve = Convergence(Bench(problem, "euler"), steps, seed, stream=1).add(paths).weak()
         exact = [abs(FORMULAS.bias(IDENTITY, count)) for count in steps] if problem is GBM else []
@@ -113,10 +113,10 @@ def euler_weak_order(seed: int) -> Iterator[Finding]:
         yield control("it is O(h^3/2)", curve.judge(1.5), SAMPLED)
         if exact:
             statement = "On GBM, the simulated weak errors follow the exact formula"
-            yield claim(statement, agrees(curve.errors[:5], exact[:5], 0.3), SAMPLED)
+            yield claim(statement, agrees(curve.errors, exact, 0.3), SAMPLED)
             yield control(
                 "they are 1.3 times as large",
-                agrees(curve.errors[:5], 1.3 * np.array(exact[:5]), 0.3),
+                agrees(curve.errors, 1.3 * np.array(exact), 0.3),
                 SAMPLED,
             )
     errors, h = [FORMULAS.bias(IDENTITY, count) for count in MANY_STEPS], 1 / np.array(MANY_STEPS)
@@ -227,7 +227,7 @@ def _simulated_costs(seed: int) -> Iterator[Finding]:
         ("multilevel Milstein", "multilevel Euler", "multilevel Euler"),
         strict=True,
     ):
-        targets = 2.0 ** -np.arange(7, 10.1 if single else 12.1)
+        targets = 2.0 ** -np.arange(7, 9.1 if single else 12.1)
         options = {"x0": GBM.x0, "T": GBM.T, "scheme": scheme, "seed": seed, "single_level": single}
         runs = [mlmc(GBM.sde, GBM.payoff, rmse=eps, **options) for eps in targets]
         used = [level.steps for level in runs[-1].levels if level.used]
@@ -271,7 +271,7 @@ def _simulated_costs(seed: int) -> Iterator[Finding]:
 @STUDY.claim(thesis("Proposition 2.4.3"))
 def multilevel_accuracy(seed: int) -> Iterator[Finding]:
     assert GBM.payoff is not None
-    setup, eps, exact = GBM.setup(), 2.0**-6, FORMULAS.expectation(IDENTITY)
+    setup, eps, exact = GBM.setup(), 2.0**-7, FORMULAS.expectation(IDENTITY)
     stepper, squares, errors = setup.stepper(BUILT_IN["euler"], compile=True), GroupedMeans(), []
     for run in range(MOST_RUNS):
         planner = Planner(Ladder(setup, stepper, GBM.payoff, seed * MOST_RUNS + run), eps)
