@@ -14,6 +14,7 @@ from kolmoverify.evidence import Basis, Finding, Plot, Role, Verdict
 def order_findings(rulings: dict[str, list[Ruling]]) -> Iterator[tuple[Finding, Diagnosis | None]]:
     yield _judged(LIMIT, "It converges to the right solution", rulings[LIMIT])
     for kind in ("strong", "weak"):
+        alone = all(ruling.informs for ruling in rulings[kind])
         groups: dict[tuple[str, float | None], list[Ruling]] = defaultdict(list)
         for ruling in rulings[kind]:
             groups[ruling.trial.case.group, ruling.trial.claim(kind)].append(ruling)
@@ -27,7 +28,7 @@ def order_findings(rulings: dict[str, list[Ruling]]) -> Iterator[tuple[Finding, 
                 )
             else:
                 results.append(
-                    _judged(name, f"{kind.capitalize()} order {order:g} on {group}", members)
+                    _judged(name, f"{kind.capitalize()} order {order:g} on {group}", members, alone)
                 )
         # One plot per kind, beside the finding that most needs it.
         shown = next((i for i, (f, _) in enumerate(results) if f.verdict is Verdict.REFUTED), 0)
@@ -49,14 +50,21 @@ def _rank(group: str) -> int:
     return classes.index(group) if group in classes else len(classes)
 
 
-def _judged(name: str, statement: str, rulings: list[Ruling]) -> tuple[Finding, Diagnosis | None]:
-    verdict = Verdict.of_all(ruling.verdict for ruling in rulings if ruling.verdict)
-    deciding = [ruling for ruling in rulings if ruling.verdict is verdict]
+def _judged(
+    name: str, statement: str, rulings: list[Ruling], alone: bool = True
+) -> tuple[Finding, Diagnosis | None]:
+    counted = [ruling for ruling in rulings if not ruling.informs]
+    if not counted:
+        reason = f"The equation is outside the order theorems, so it only informs. On {rulings[0]}"
+        finding = _finding(name, statement, Verdict.INCONCLUSIVE, reason, rulings, rulings)
+        return replace(finding, role=Role.CLAIM if alone else Role.NOTE), None
+    verdict = Verdict.of_all(ruling.verdict for ruling in counted if ruling.verdict)
+    deciding = [ruling for ruling in counted if ruling.verdict is verdict]
     diagnosis = _diagnosis(name, deciding) if verdict is Verdict.REFUTED else None
     if diagnosis:
         reason = str(diagnosis)
     else:
-        reason = _support(rulings) if verdict is Verdict.HOLDS else f"On {deciding[0]}"
+        reason = _support(counted) if verdict is Verdict.HOLDS else f"On {deciding[0]}"
     return _finding(name, statement, verdict, reason, deciding, rulings), diagnosis
 
 

@@ -109,7 +109,7 @@ def _query(sampler: Sampler, path: Any, s: float, t: float, paths: int) -> Incre
             raise InputError(
                 f"{sampler.name} gave {name} of shape {found}: return {{{name!r}: ...}} of shape {shape}."
             )
-        inputs[name] = torch.as_tensor(np.array(answer[name], float))
+        inputs[name] = torch.tensor(np.asarray(answer[name]), dtype=torch.float64)
     return inputs
 
 

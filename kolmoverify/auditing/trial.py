@@ -28,6 +28,8 @@ class Ruling:
     diagnosis: Diagnosis | None = None
     attained: float | None = None
     local_verdict: Verdict = Verdict.INCONCLUSIVE
+    informs: bool = False
+    """The equation is outside the order theorems, so it may deny any scheme its order."""
 
     @property
     def basis(self) -> Basis:
@@ -61,10 +63,9 @@ class Trial:
         return WholePaths(bench, *self._options)
 
     @functools.cached_property
-    def paths_decide(self) -> bool:
-        """An equation outside the theorems may deny any scheme its order."""
+    def is_regular(self) -> bool:
         regular = self.case.problem.regular
-        return bool(self.scheme.models) or (self.paths.is_regular() if regular is None else regular)
+        return self.paths.is_regular() if regular is None else regular
 
     @property
     def cost(self) -> int:
@@ -73,46 +74,47 @@ class Trial:
     def claim(self, kind: str) -> float | None:
         return 0.5 if kind == LIMIT else self.scheme.order(kind, self.classes)
 
-    def rule(self, kind: str, *, paths: bool = True) -> Ruling:
-        """`kind` is "strong", "weak" or LIMIT. Without `paths`, one step alone speaks."""
+    def rule(self, kind: str) -> Ruling:
+        """`kind` is "strong", "weak" or LIMIT."""
         order = self.claim(kind)
         # A scheme that claims no strong order need only converge in law.
         pathwise = kind == "strong" or (kind == LIMIT and self.claim("strong") is not None)
         conditions = self.conditions["strong" if pathwise else "weak"]
         ruling = self._measure(conditions) if order is None else self._judge(conditions, order)
         decided = ruling.local_verdict is not Verdict.INCONCLUSIVE
-        if not paths or (not self.case.needs_paths and (decided or order is None)):
+        if not self.case.needs_paths and (decided or order is None):
             return ruling
+        refuted = ruling.verdict is Verdict.REFUTED
+        # Sampling can rarely resolve a weak order, so where the theorem applies it need only not
+        # object.
+        enough = refuted or (kind == "weak" and decided and self.is_regular)
         if kind == LIMIT:
             found = self.paths.limit(pathwise=pathwise)
         elif kind == "strong":
-            self.paths.strong(None if ruling.verdict is Verdict.REFUTED else order)
-            found = self.paths.curves[kind].judge(order or 0.5)
+            found = self.paths.strong(order, insist=not enough)
         else:
-            found = self._weak_on_paths(order, insist=not decided)
+            found = self._weak_on_paths(order, insist=not enough)
         if order is None:
             return replace(ruling, paths=found)
-        if found.verdict is not Verdict.HOLDS and not self.paths_decide:
-            reason = (
-                f"{found.reason} This only informs, as the equation is outside the order theorems."
-            )
-            return replace(ruling, paths=replace(found, reason=reason))
-        if Verdict.REFUTED in (ruling.verdict, found.verdict):
-            verdict = Verdict.REFUTED
-        else:
-            # Sampling can rarely resolve a weak order, so there it need only not object.
-            verdict = Verdict.HOLDS if kind == "weak" and decided else found.verdict
-        return replace(ruling, verdict=verdict, paths=found)
+        objects = found.verdict is Verdict.REFUTED
+        verdict = ruling.verdict if enough and not objects else found.verdict
+        excused = not (refuted or verdict is Verdict.HOLDS or self.scheme.models or self.is_regular)
+        return replace(ruling, verdict=verdict, paths=found, informs=excused)
 
     def _weak_on_paths(self, order: float | None, *, insist: bool) -> Judgement:
-        found = self.paths.weak(order, insist=insist)
-        if order and self.scheme.models and self.case.problem.expectation is not None:
-            bias = self.paths.payoff_errors()
-            if (against_exact := bias.judge(order)).verdict is Verdict.REFUTED:
-                self.paths.curves["weak"] = bias
-                size = f"Against the exact mean the bias is still {bias.errors.value[bias.resolved[-1]]:.2g}."
-                return replace(against_exact, reason=f"{size} {against_exact.reason}")
-        return found
+        if not (order and insist and self.case.problem.expectation is not None):
+            return self.paths.weak(order, insist=insist)
+        # Differences between levels can hide a bias that the exact mean shows.
+        bias = self.paths.payoff_errors(insist=True)
+        against_exact, found = bias.judge(order), self.paths.weak(order, insist=True)
+        lingers = not bias.floors[-1] and against_exact.verdict is not Verdict.HOLDS
+        if not (lingers or against_exact.verdict is Verdict.REFUTED):
+            return found
+        self.paths.curves["weak"] = bias
+        size = (
+            f"Against the exact mean the bias is still {bias.errors.value[bias.resolved[-1]]:.2g}."
+        )
+        return replace(against_exact, reason=f"{size} {against_exact.reason}")
 
     def _judge(self, conditions: Conditions, order: float) -> Ruling:
         verdict, diagnosis = conditions.judge(order), None

@@ -14,6 +14,7 @@ from kolmoverify.simulation import Sweep, Track
 
 PILOT_STEPS, PILOT_PATHS = 64, 64
 STIFF_LIMIT = 2**12
+CLOSE = 0.05  # of a typical move: a reference that is any rougher shows nothing path by path
 SMOOTH = slice(-1)  # the probes without the payoff
 
 
@@ -48,12 +49,12 @@ class WholePaths:
     def cost(self) -> int:
         return sum(run.cost for run in self._runs)
 
-    def strong(self, order: float | None) -> Judgement:
+    def strong(self, order: float | None, *, insist: bool) -> Judgement:
         """Without an order, the slope is only measured."""
-        return self._escalate("strong", order, self._strong_curves())
+        return self._escalate("strong", order, self._strong_curves(insist))
 
     def weak(self, order: float | None, *, insist: bool) -> Judgement:
-        return self._escalate("weak", order, self._weak_curves(self.effort.most if insist else 1))
+        return self._escalate("weak", order, self._weak_curves(insist))
 
     def limit(self, *, pathwise: bool) -> Judgement:
         """Whether the scheme approaches the truth: path by path, or else at least in law."""
@@ -63,7 +64,8 @@ class WholePaths:
             count = f"{run.blown_up[-1]:,} of {run.paths:,} paths"
             return Judgement(Verdict.INCONCLUSIVE, f"{count} blow up at h = {errors.h[-1]:.2g}.")
         falling = errors.judge(0.5)
-        if errors.floors[-1] in (REFERENCE, ROUNDING) or falling.verdict is Verdict.HOLDS:
+        on_floor = errors.floors[-1] in (REFERENCE, ROUNDING) and errors.errors.value[-1] < CLOSE
+        if on_floor or falling.verdict is Verdict.HOLDS:
             return Judgement(
                 Verdict.HOLDS, f"Paths come within {errors.errors.value[-1]:.1g} of the truth."
             )
@@ -71,9 +73,11 @@ class WholePaths:
             return self._stalled(errors)
         return self._limit_in_law()
 
-    def payoff_errors(self) -> ErrorCurve:
+    def payoff_errors(self, *, insist: bool = False) -> ErrorCurve:
         """The weak error of the problem's own payoff."""
         run = self._for_law
+        if insist and run.paths < self._most_weak_paths:
+            run.add(self._most_weak_paths - run.paths)
         if self.bench.problem.expectation is not None:
             return run.bias(self.bench.problem.expectation)
         return run.weak("errors" if self.bench.problem.exact else "differences", slice(-1, None))
@@ -126,14 +130,17 @@ class WholePaths:
 
     @functools.cached_property
     def _for_law(self) -> Convergence:
-        against_truth = self._against_truth
-        if self.effort.weak_paths <= self.effort.paths:
-            return against_truth
-        # An eager step is many times slower, so it starts with fewer paths.
-        paths = self.effort.weak_paths // (1 if self.bench.stepper.is_fused else 8)
-        return self._run(self._first // 2, paths, truth=bool(self.bench.problem.exact))
+        if self.effort.most == 1:
+            return self._against_truth
+        exact = bool(self.bench.problem.exact)
+        return self._run(self._first // 2, self.effort.weak_paths, truth=exact)
 
-    def _strong_curves(self) -> Iterator[ErrorCurve]:
+    @property
+    def _most_weak_paths(self) -> int:
+        fused = self.bench.stepper.is_fused and self.effort.most > 1
+        return self.effort.weak_paths * self.effort.most * (4 if fused else 1)
+
+    def _strong_curves(self, insist: bool) -> Iterator[ErrorCurve]:
         def best(run: Convergence) -> ErrorCurve:
             errors = run.strong()
             hidden = REFERENCE in errors.floors and len(errors.resolved) < LEAST_LEVELS + 1
@@ -141,17 +148,19 @@ class WholePaths:
 
         run = self._against_truth
         yield best(run)
-        if self.effort.most > 1:
+        if insist and self.effort.most > 1:
             yield best(run.add(3 * run.paths))
             exact = bool(self.bench.problem.exact)
             finer = self._run(16 * self._first, 2 * self.effort.paths, truth=exact)
             yield finer.strong("errors" if exact else "differences")
             yield finer.add(7 * finer.paths).strong("errors" if exact else "differences")
 
-    def _weak_curves(self, most: int) -> Iterator[ErrorCurve]:
-        run, kind = self._for_law, "errors" if self.bench.problem.exact else "differences"
+    def _weak_curves(self, insist: bool) -> Iterator[ErrorCurve]:
+        kind, run = "errors" if self.bench.problem.exact else "differences", self._against_truth
+        # A run of its own is cheap for a fused step, and otherwise only made when it has to decide.
+        run = self._for_law if insist or self.bench.stepper.is_fused else run
         yield run.weak(kind, SMOOTH)
-        while most > 1 and 4 * run.paths <= most * self.effort.weak_paths:
+        while insist and 4 * run.paths <= self._most_weak_paths:
             yield run.add(3 * run.paths).weak(kind, SMOOTH)
 
     def _escalate(self, kind: str, order: float | None, curves: Iterator[ErrorCurve]) -> Judgement:

@@ -109,9 +109,11 @@ class ErrorCurve:
         shift = min(2, len(self.resolved) - len(fine))
         slope = self.slope(fine)
         earlier = self.slope(range(fine.start - shift, fine.stop - shift))
-        remaining = 1 / (np.sqrt(self.h[fine[-1] - shift] / self.h[fine[-1]]) - 1)
+        ratio = self.h[fine[-1] - shift] / self.h[fine[-1]]
+        # A slope above the claim comes from a term that is smaller by h, and fades faster.
+        remaining = 1 / ((ratio if slope.value > order else np.sqrt(ratio)) - 1)
         limit = Jackknife(slope.rows + (slope.rows - earlier.rows) * remaining)
-        least = min(slope.value, limit.value)
+        least = min(slope.value, limit.value, self.slope(fine[-2:]).value)
         most = max(slope.interval().high, limit.interval().high)
         seen = f"Slope {slope.value:.2f} down to h = {self.h[fine[-1]]:.2g}"
         if most < order - 0.25:

@@ -85,7 +85,9 @@ class Tracer(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise Unsupported("it draws its own random numbers")
-        if name in operations.SHAPE_ONLY or not self.traces(args, kwargs):
+        # Derivatives that are known to be zero come as tensors without data, on the meta device.
+        on_meta = torch.device(kwargs.get("device") or "cpu").type == "meta"
+        if name in operations.SHAPE_ONLY or on_meta or not self.traces(args, kwargs):
             return func(*args, **kwargs)
         in_place = name.endswith("_") and torch.Tag.inplace_view not in func.tags
         # An in-place operation would destroy the entries of a constant that it reads.
@@ -116,7 +118,7 @@ class Tracer(TorchDispatchMode):
             ]
             values = np.frompyfunc(operations.POINTWISE[name], len(operands), 1)(*operands)
             return np.broadcast_to(values, result.shape)
-        if name == "_to_copy":
+        if name in ("_to_copy", "to"):
             return self.read(args[0])
         if name in ("mm", "bmm", "mv"):
             return operations.matmul(self.read(args[0]), self.read(args[1]))

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from statistics import NormalDist
 from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor
 
 Increments: TypeAlias = Mapping[str, Tensor]

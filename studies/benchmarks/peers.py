@@ -1,9 +1,10 @@
 """Euler's scheme by other means, each in the fastest form that we found for it.
 
 Every function takes (workload, paths, steps, device) and returns a function that simulates and
-gives the mean of the first coordinate. All draw float32 normals, as kolmoverify does.
+gives the mean of the first part of the state. The loops draw float32 normals, as kolmoverify does.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -92,11 +93,11 @@ class _MixedPath(diffrax.AbstractPath):
         return job.mixer(jnp.asarray)(self.path.evaluate(t0, t1).astype(job.dtype))
 
 
-def diffrax_wide(job: Workload, paths: int, steps: int, device: str) -> Run:
+def diffrax_wide(job: Workload, paths: int, steps: int, device: str, normals: str = "") -> Run:
     """All paths in one state, which is several times faster than `vmap`."""
 
     def simulate(key: Any) -> Any:
-        shape = jax.ShapeDtypeStruct((len(job.x0), paths, job.width), jnp.float32)
+        shape = jax.ShapeDtypeStruct((len(job.x0), paths, job.width), normals or job.dtype)
         noise = diffrax.ControlTerm(
             lambda t, x, args: lineax.DiagonalLinearOperator(job.volatility(jnp, x)),
             _MixedPath(diffrax.UnsafeBrownianPath(shape, key), lambda: job),
@@ -112,24 +113,27 @@ def diffrax_wide(job: Workload, paths: int, steps: int, device: str) -> Run:
     return _on_device(simulate, device)
 
 
-class _FreshIncrements(torchsde.BaseBrownian):
-    """New normals at every call: far faster than `BrownianInterval`, and enough for one grid."""
+class _MixedIncrements(torchsde.BaseBrownian):
+    """Correlated increments from torchsde's `BrownianInterval`, or else from `normal_`."""
 
     levy_area_approximation = "none"
     dtype = property(lambda self: self.like.dtype)
     device = property(lambda self: self.like.device)
     shape = property(lambda self: self.like.shape)
 
-    def __init__(self, job: Workload, like: torch.Tensor) -> None:
-        self.like = like
+    def __init__(self, job: Workload, like: torch.Tensor, interval: Any) -> None:
+        self.like, self.interval = like, interval
         self.mixing = None if job.correlation is None else torch.as_tensor(job.factor.T).to(like)
 
     def __call__(self, ta: Any, tb: Any = None, **options: Any) -> torch.Tensor:
-        dW = torch.empty(self.shape, device=self.device).normal_(std=float(tb - ta) ** 0.5)
+        if self.interval is not None:
+            dW = self.interval(ta, tb)
+        else:
+            dW = torch.empty(self.shape, device=self.device).normal_(std=float(tb - ta) ** 0.5)
         return dW.to(self.dtype) if self.mixing is None else dW.to(self.dtype) @ self.mixing
 
     def __repr__(self) -> str:
-        return "FreshIncrements"
+        return "MixedIncrements"
 
 
 class TorchsdeModel:
@@ -139,14 +143,18 @@ class TorchsdeModel:
         self.f, self.g = job.on_matrix(job.drift), job.on_matrix(job.volatility)
 
 
-def torchsde_euler(job: Workload, paths: int, steps: int, device: str) -> Run:
+def torchsde_euler(
+    job: Workload, paths: int, steps: int, device: str, own_noise: bool = True
+) -> Run:
     x0 = torch.tensor(job.x0, dtype=getattr(torch, job.dtype), device=device)
     x0 = x0.repeat(paths, job.width)
     times = torch.tensor([0, job.T], dtype=torch.float64, device=device)
 
     @torch.inference_mode()
     def run() -> float:
-        noise = _FreshIncrements(job, x0)
+        options = {"size": x0.shape, "dtype": x0.dtype, "device": device, "dt": job.T / steps}
+        interval = torchsde.BrownianInterval(0.0, job.T, **options) if own_noise else None
+        noise = _MixedIncrements(job, x0, interval)
         x = torchsde.sdeint(TorchsdeModel(job), x0, times, noise, "euler", dt=job.T / steps)
         return float(x[-1, :, : job.width].mean())
 
@@ -155,3 +163,8 @@ def torchsde_euler(job: Workload, paths: int, steps: int, device: str) -> Run:
 
 LOOPS = {"NumPy loop": numpy_loop, "torch loop": torch_loop, "JAX scan": jax_scan}
 LIBRARIES = {"diffrax": diffrax_wide, "torchsde": torchsde_euler}
+# The libraries with their noise swapped by hand for float32 normals, which users rarely do.
+TUNED = {
+    "diffrax, float32 noise": functools.partial(diffrax_wide, normals="float32"),
+    "torchsde, float32 noise": functools.partial(torchsde_euler, own_noise=False),
+}

@@ -12,7 +12,10 @@ from kolmoverify.schemes import BUILT_IN
 
 @functools.cache
 def audited(name, seed):
-    return kv.audit(name, seed=seed)
+    # The implicit steps run eagerly. The slow suite audits them on every class.
+    return kv.audit(
+        name, seed=seed, noise="scalar" if name in ("theta", "implicit-euler") else None
+    )
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -212,7 +215,6 @@ OWN = {
     "badly scaled": kv.Problem(problems.heston().sde, [1e6, 0.09], payoff=lambda x: x[:, 0] > 1e6),
     "far from zero": problems.rainbow(3),
     "many dimensions": problems.rainbow(12),
-    "reaches zero": kv.Problem(problems.cir().sde, 0.1),
     "NumPy coefficients": kv.SDE(
         lambda t, x: torch.from_numpy(np.cos(x.numpy())), lambda t, x: x * math.cos(t), 1
     ),
@@ -225,6 +227,21 @@ def test_on_a_users_own_equation(name, seed):
     result = kv.audit("euler", **options)
     assert result.verdict == "holds", result.reason
     assert kv.audit("euler", strong=1.0, notes=False, **options).verdict == "refuted"
+
+
+def test_an_equation_outside_the_theorems_only_informs(seed):
+    options = {
+        "sde": kv.Problem(problems.cir().sde, 0.1),
+        "noise": "scalar",
+        "notes": False,
+        "seed": seed,
+    }
+    beside_battery = kv.audit("euler", **options)
+    assert (beside_battery.verdict, beside_battery["strong: your equation"].role) == (
+        "holds",
+        "note",
+    )
+    assert kv.audit("euler", battery=False, **options).verdict == "inconclusive"
 
 
 @pytest.mark.parametrize(

@@ -76,9 +76,9 @@ def area_drawn_apart(faulty):
 def area_from_hidden_randomness(faulty):
     def integrals(I, noise, x, h):
         upper = (torch.randn_like(I) * h / 2).triu(1)
-        return I - noise.A + upper - upper.mT if faulty else I
+        return I - noise.A + upper - upper.mT
 
-    return milstein_with(integrals)
+    return milstein_with(integrals) if faulty else transposed_integrals(False)
 
 
 def loops_over_states(faulty):

@@ -79,7 +79,7 @@ def test_verdicts_set_the_exit_status(run, tmp_path, target, status, verdict):
         ("no_module:f", "no module is named"),
         ("eular", "choose from euler"),
         ("euler --strong 0.7", "multiple of 0.5"),
-        ("euler --strong high", "not a valid float"),
+        ("euler --strong high", "Invalid value for '--strong'"),
         ("euler --out mine.py/report", "Not a directory"),
     ],
 )

@@ -42,7 +42,7 @@ FUSED = {
     ),
     "rearranging": lambda t, h, x: torch.cat([x[:, 1:], x[:, :1]], 1).flip(1) * x[:, [2, 2, 0]],
     "branches": lambda t, h, x: (
-        torch.where((x > 0.5) & ~(x > t), x, x.clamp(-1, 1).sign()) + (x < 0) * h
+        torch.where((x > 0.5) & ~(x > t), x, x.clamp(-1, 1).sign()) + (x < 0) * x * h
     ),
     "extremes": lambda t, h, x: torch.maximum(x, -x.roll(1, 1)) + x.clamp(min=0.2),
     "library calls": lambda t, h, x: x.atan() + x.abs() ** 0.3 + x.cosh(),

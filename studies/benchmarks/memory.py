@@ -1,0 +1,48 @@
+"""Peak memory as jobs grow, each in a process of its own."""
+
+import subprocess
+import sys
+
+from timing import table, write
+
+SET_UP = """
+import resource, kolmoverify as kv
+from kolmoverify import problems
+from kolmoverify.auditing import Bench, Convergence
+gbm = problems.gbm(0.05, 0.2)
+def study(paths, first):
+    Convergence(Bench(gbm, "euler"), [first * 2**k for k in range(7)], 0, over_grid=True).add(paths)
+def mlmc(rmse, first):
+    kv.mlmc(gbm.sde, kv.asian(lambda m: m[:, 0]), x0=1, T=1, rmse=rmse, first_steps=first)
+"""
+JOBS = {
+    "Order study, 16,384 paths to 1,024 steps": (
+        "study(16384, 16)",
+        "study(1638400, 16)",
+        "study(16384, 160)",
+    ),
+    "MLMC, Asian payoff, rmse 1e-4": ("mlmc(1e-4, 4)", "mlmc(1e-5, 4)", "mlmc(1e-4, 40)"),
+}
+
+
+def peak_megabytes(job: str) -> float:
+    script = f"{SET_UP}\n{job}\nprint(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)"
+    return float(subprocess.check_output([sys.executable, "-c", script]))
+
+
+if __name__ == "__main__":
+    rows = []
+    for name, jobs in JOBS.items():
+        base, *larger = map(peak_megabytes, jobs)
+        grown = [f"{peak:.0f} ({peak / base:.2f}x)" for peak in larger]
+        rows.append(
+            {
+                "Job": name,
+                "MB": f"{base:.0f}",
+                "100x the paths": grown[0],
+                "10x the steps": grown[1],
+            }
+        )
+    write(
+        "benchmarks/memory.md", "Peak memory", "python studies/benchmarks/memory.py", [table(rows)]
+    )

@@ -1,0 +1,60 @@
+"""Timers and the table writer that the benchmarks share."""
+
+import importlib.metadata
+import os
+import platform
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+REPORTS = Path(__file__).parents[2] / "reports"
+
+
+def seconds(run: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    run()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def best_of(runs: dict[str, Callable[[], object]], rounds: int = 3) -> dict[str, float]:
+    """The rounds are interleaved, so that a slow spell of the machine hits all alike."""
+    times = [{name: seconds(run) for name, run in runs.items()} for _ in range(rounds)]
+    return {name: min(each[name] for each in times) for name in runs}
+
+
+def hardware(device: str = "cpu") -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    cpu = next(
+        (line.split(": ")[1] for line in lines if "model name" in line), platform.processor()
+    )
+    machine = f"{os.cpu_count()} cores of {cpu} ({torch.backends.cpu.get_cpu_capability()})"
+    return machine if device == "cpu" else f"{torch.cuda.get_device_name(device)}, with {machine}"
+
+
+def table(rows: list[dict[str, object]]) -> str:
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    cells = [columns, ["---"] * len(columns), *([row.get(c, "") for c in columns] for row in rows)]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in cells)
+
+
+def write(
+    name: str,
+    title: str,
+    command: str,
+    body: list[str],
+    device: str = "cpu",
+    packages: tuple[str, ...] = (),
+) -> None:
+    versions = ", ".join(f"{p} {importlib.metadata.version(p)}" for p in ("torch", *packages))
+    text = "\n\n".join(
+        [f"# {title}", f"Made by `{command}` on {hardware(device)}; {versions}.", *body]
+    )
+    path = REPORTS / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text + "\n")
+    print(text)
