@@ -5,6 +5,18 @@ class InputError(ValueError):
     """The call is wrong. The message names the argument, its value and the remedy."""
 
 
+class TrainingError(InputError):
+    """A label or loss was not finite. `solution` is the last good state, if training had begun."""
+
+    def __init__(self, message: str, solution: object = None) -> None:
+        super().__init__(message)
+        self.solution = solution
+
+
+class OutsideBoxWarning(RuntimeWarning):
+    """A solution was asked about points where it was not trained."""
+
+
 class BlowUpWarning(RuntimeWarning):
     """Some paths reached infinity or NaN. They are still in the result."""
 

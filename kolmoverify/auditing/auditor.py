@@ -61,6 +61,7 @@ def audit(
     sde: Any = None,
     battery: bool = True,
     notes: bool = True,
+    stop_early: bool = False,
     device: Any = "cpu",
 ) -> Audit:
     """Check a scheme's claims by the order conditions of one step and on whole paths.
@@ -71,6 +72,7 @@ def audit(
         sde: an `SDE` (started at 1, to time 1) or a `Problem` to add, or a list of them.
         battery: False leaves out the built-in problems.
         notes: False leaves out what only informs: stability, float32, speed and so on.
+        stop_early: skip the remaining problems once one refutes a claim.
         device: where whole paths run.
 
     >>> result = audit("euler", strong=1.0, noise="scalar", notes=False)
@@ -92,6 +94,8 @@ def audit(
             for kind in KINDS:
                 rulings[kind].append(trial.rule(kind))
             show((number + 1) / (len(cases) + 2))
+            if stop_early and any(each[-1].refutes for each in rulings.values()):
+                break
         judged = list(order_findings(rulings))
         findings = [finding for finding, _ in judged]
         findings.append(hygiene.independence({trial.name: trial.flaw for trial in trials}))
@@ -106,7 +110,9 @@ def audit(
         seed,
         time.perf_counter() - started,
         tuple(sorted(diagnoses, key=lambda found: (not found.term, names.index(found.problem)))),
-        _classes_that_hold([ruling for kind in KINDS for ruling in rulings[kind]]),
+        _classes_that_hold([r for kind in KINDS for r in rulings[kind]])
+        if len(trials) == len(cases)
+        else (),
         sum(trial.cost for trial in trials),
     )
 
@@ -122,7 +128,9 @@ def _check_covered(trial: Trial) -> None:
 
 def _classes_that_hold(rulings: Sequence[Ruling]) -> tuple[str, ...]:
     tried = {ruling.trial.case.group for ruling in rulings}
-    failed = [r.trial.classes for r in rulings if r.verdict not in (Verdict.HOLDS, None)]
+    failed = [
+        r.trial.classes for r in rulings if r.verdict not in (Verdict.HOLDS, None) and not r.informs
+    ]
     return tuple(
         name
         for name in NOISE_CLASSES

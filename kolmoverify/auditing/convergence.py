@@ -34,7 +34,7 @@ class Bench:
 
     def payoff(self, x: Tensor) -> Tensor:
         payoff = self.problem.payoff
-        return x.T if payoff is None else checked_payoff(payoff(x), x).double()[None]
+        return x.T if payoff is None else checked_payoff(payoff(x), x).detach().double()[None]
 
 
 class Convergence:

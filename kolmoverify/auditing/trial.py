@@ -32,6 +32,10 @@ class Ruling:
     """The equation is outside the order theorems, so it may deny any scheme its order."""
 
     @property
+    def refutes(self) -> bool:
+        return self.verdict is Verdict.REFUTED and not self.informs
+
+    @property
     def basis(self) -> Basis:
         if self.paths is None:
             return Basis.EXACT
@@ -98,7 +102,7 @@ class Trial:
             return replace(ruling, paths=found)
         objects = found.verdict is Verdict.REFUTED
         verdict = ruling.verdict if enough and not objects else found.verdict
-        excused = not (refuted or verdict is Verdict.HOLDS or self.scheme.models or self.is_regular)
+        excused = not (refuted or self.scheme.models or self.is_regular)
         return replace(ruling, verdict=verdict, paths=found, informs=excused)
 
     def _weak_on_paths(self, order: float | None, *, insist: bool) -> Judgement:

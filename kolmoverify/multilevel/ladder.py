@@ -93,7 +93,7 @@ class Ladder:
     def _value(self, carry: Carry) -> Tensor:
         payoff, x = self.payoff, carry.x
         value = payoff.value(x, carry.memory) if isinstance(payoff, PathFunctional) else payoff(x)
-        return checked_payoff(value, x).double()
+        return checked_payoff(value, x).detach().double()
 
 
 def checked_payoff(value: object, x: Tensor) -> Tensor:
@@ -104,4 +104,4 @@ def checked_payoff(value: object, x: Tensor) -> Tensor:
             f"payoff returned a {type(value).__name__} of shape {shape} for x of shape "
             f"{tuple(x.shape)}: return one number per path, shape ({len(x)},), as x[:, 0] does."
         )
-    return torch.as_tensor(value, device=x.device).detach()
+    return torch.as_tensor(value, device=x.device)

@@ -13,9 +13,13 @@ from kolmoverify.problems.classics import (
 )
 from kolmoverify.problems.generic import generic_problem
 from kolmoverify.problems.geometric import gbm, gbm_two_noises, rainbow
+from kolmoverify.problems.kolmogorov import Kolmogorov
+from kolmoverify.problems.pdes import BUILT_IN_PDES
 from kolmoverify.problems.problem import Problem
 
 __all__ = [
+    "BUILT_IN_PDES",
+    "Kolmogorov",
     "Problem",
     "cir",
     "clark_cameron",

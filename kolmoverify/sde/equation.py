@@ -58,6 +58,12 @@ class SDE:
         same_drift = self.given_drift == other.given_drift
         return same_drift and self.given_diffusion == other.given_diffusion
 
+    def with_coefficients(self, drift: Coefficient, diffusion: Coefficient) -> "SDE":
+        """Another member of the same family, with the same structure."""
+        view = copy.copy(self)
+        view.given_drift, view.given_diffusion = drift, diffusion
+        return view
+
     def with_structure(self, structure: Structure, like: Tensor) -> "SDE":
         """The same equation, set up for states with the dtype and device of `like`."""
         view = copy.copy(self)

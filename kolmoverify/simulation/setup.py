@@ -55,8 +55,8 @@ class Setup:
             raise InputError(f"compile={compile!r}: pass True, False, or None to let it decide.")
         return Stepper(self.sde, scheme, self.x0, self.t0, functional=functional, compile=compile)
 
-    def fitting(self, given: Any) -> Scheme:
-        """The scheme, refused if it is not meant for this equation: it could converge to another."""
+    def fitting(self, given: Any, model: SDE | None = None) -> Scheme:
+        """The scheme, refused unless it is meant for this equation, or for its family `model`."""
         scheme, classes = schemes.resolve(given), self.sde.structure.classes
         if not scheme.covers(classes):
             names = [
@@ -65,13 +65,11 @@ class Setup:
                 if each.covers(classes) and not each.sde
             ]
             raise InputError(
-                f"scheme={scheme.name!r} is for {' or '.join(scheme.classes)} noise, but this equation's noise is "
-                f"{self.sde.structure.narrowest}: choose from {', '.join(names)}."
+                f"scheme={scheme.name!r} is for {' or '.join(scheme.classes)} noise, but this "
+                f"equation's is {self.sde.structure.narrowest}: choose from {', '.join(names)}."
             )
-        tied = [
-            getattr(model, "sde", model) for model in scheme.models if not isinstance(model, str)
-        ]
-        if tied and not any(model.has_coefficients_of(self.sde) for model in tied):
+        tied = [getattr(each, "sde", each) for each in scheme.models if not isinstance(each, str)]
+        if tied and not any(each.has_coefficients_of(model or self.sde) for each in tied):
             raise InputError(
                 f"scheme={scheme.name!r} is tied to another equation: pass the one in its sde=."
             )

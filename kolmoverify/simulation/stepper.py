@@ -37,7 +37,8 @@ class Carry(NamedTuple):
 class Stepper:
     """`sde` is a prepared equation, and x0 holds examples of starting points, (n, d).
 
-    `compile` is True, False, or None to compile once the work so far repays it.
+    `compile` is True, False, or None to compile once the work so far repays it. With
+    `differentiable` it stays eager, and keeps autograd's graph from the start of each block.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Stepper:
         *,
         functional: PathFunctional | None = None,
         compile: bool | None = None,
+        differentiable: bool = False,
     ) -> None:
         self.sde = sde.in_calculus(scheme.calculus)
         self.scheme = on_tensors(scheme) if scheme.array == "numpy" else scheme
@@ -56,7 +58,9 @@ class Stepper:
         self.t0 = t0
         self._functional = functional
         self._example = spread_rows(x0, LANES)
-        self._compile = compile if x0.is_cpu and scheme.array == "torch" else False
+        self._differentiable = differentiable
+        fusable = x0.is_cpu and scheme.array == "torch" and not differentiable
+        self._compile = compile if fusable else False
         self._kernels: dict[float | None, Kernel] = {}
         self._calls_per_step = 0
         self._eager_seconds = 0.0
@@ -114,7 +118,8 @@ class Stepper:
         inputs = [tensor.contiguous() for tensor in inputs]
         for t, *drawn in zip(self.t0 + numbers * h, *inputs, strict=True):
             carry = self.step(t, size, carry, dict(zip(self.inputs, drawn, strict=True)))
-            carry = _detached(carry) if carry.x.requires_grad else carry
+            if carry.x.requires_grad and not self._differentiable:
+                carry = _detached(carry)
             if record:
                 visited.append(carry.x)
         return carry, torch.stack(visited).detach() if record else carry.x[None]

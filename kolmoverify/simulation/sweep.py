@@ -22,7 +22,7 @@ from kolmoverify.simulation.stepper import Carry, Stepper
 # Entries of noise or state held at once. Memory depends on these and not on the job.
 CHUNK_ENTRIES = {"cpu": 2**20, "cuda": 2**26}
 # An eager step wants many paths per call; a fused one wants many steps.
-EAGER_CHUNK_STEPS = 8
+EAGER_CHUNK_STEPS = 4
 FUSED_CHUNK_STEPS = 64
 FED_FACTOR = 64  # a fed chunk holds nothing, and ends only to show progress
 NODES_PER_NORMAL = 75
@@ -97,7 +97,9 @@ class Sweep:
             if len(self.x0) == 1:
                 x = self.x0.expand(width, -1).clone()
             else:
-                x = self.x0[(offset + torch.arange(width)).clamp(max=len(paths) - 1)]
+                x = self.x0[offset : offset + len(block)]
+                if width > len(block):
+                    x = torch.cat([x, x[-1:].expand(width - len(block), -1)])
             yield Block(self, block, x, _Chunking(brownian, chunk_steps, fed, record))
 
 
@@ -105,7 +107,7 @@ class Block:
     """Some paths of a sweep. Run it with `stretches` or `finish`."""
 
     def __init__(self, sweep: Sweep, paths: range, x: Tensor, chunking: _Chunking) -> None:
-        self.paths, self._sweep, self._chunking = paths, sweep, chunking
+        self.paths, self.start, self._sweep, self._chunking = paths, x, sweep, chunking
         self._drawn = range(paths.start, paths.start + len(x))
         self.carries: list[Carry] = [track.stepper.start(x) for track in sweep.tracks]
         self.share_done = 0.0

@@ -1,0 +1,122 @@
+"""A trained solution: a torch module from points in the box to values of u."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kolmoverify import arguments
+from kolmoverify.errors import InputError, OutsideBoxWarning
+from kolmoverify.learning.error import Error
+from kolmoverify.learning.network import Perceptron
+from kolmoverify.problems.kolmogorov import Box
+
+ROWS_AT_ONCE = 2**21  # over the widest layer, so that its activations stay in cache
+FINISHED, NOT_REACHED, INTERRUPTED, FAILED = (
+    "finished",
+    "target not reached",
+    "interrupted",
+    "failed",
+)
+
+
+@dataclass(frozen=True)
+class Training:
+    """How a solution came about. `levels` are the step counts of its labels, `seconds` includes
+    the `error_seconds` spent on the error estimate, and `history` has one row per record."""
+
+    problem: str = ""
+    recipe: str = ""
+    scheme: str = ""
+    seed: int = 0
+    status: str = FINISHED
+    levels: Sequence[int] = ()
+    steps: int = 0
+    seconds: float = 0.0
+    error_seconds: float = 0.0
+    details: dict[str, Any] = field(default_factory=dict)
+    history: Sequence[dict[str, float]] = field(default=(), repr=False)
+
+
+class Solution(nn.Module):
+    """Call it on points of shape (n, inputs), in the order of `box.names`.
+
+    A tensor gives a tensor, with gradients in the points, and anything else a NumPy array. The
+    networks run in float32. Scaling to and from them is in float64, so any units are safe.
+    """
+
+    error: Error
+    record: Training
+
+    def __init__(
+        self, box: Box, networks: Sequence[Perceptron], centre: float, spread: float
+    ) -> None:
+        super().__init__()
+        self.box, self.centre, self.spread = box, centre, spread
+        self.networks = nn.ModuleList(networks).requires_grad_(False)
+        self._widest = max(max(network.widths) for network in networks)
+
+    def forward(self, points: Any) -> Any:
+        given = points if isinstance(points, Tensor) else arguments.finite_tensor("points", points)
+        names = self.box.names
+        if given.ndim != 2 or given.shape[1] != len(names):
+            listed = ", ".join(names if len(names) < 8 else (*names[:2], "...", names[-1]))
+            raise InputError(
+                f"points has shape {tuple(given.shape)}: pass shape (n, {len(names)}), for {listed}."
+            )
+        if (
+            not torch._C._are_functorch_transforms_active()
+        ):  # under vmap there are no values to check
+            self._check(given)
+        values = self.unchecked(given).to(given.device)
+        if not isinstance(points, Tensor):
+            return values.numpy()
+        return values.to(points.dtype) if points.is_floating_point() else values
+
+    def unchecked(self, points: Tensor) -> Tensor:
+        weights = next(self.parameters())
+        middle, radius = (part.to(weights.device) for part in self.box.centre_and_radius)
+        values = []
+        for rows in points.split(max(1, ROWS_AT_ONCE // self._widest // 8)):
+            z = ((self.box.lift(rows.to(middle)) - middle) / radius).to(weights.dtype)
+            values.append(sum(network(z).double() for network in self.networks))
+        return self.centre + self.spread * torch.cat(values)  # type: ignore[arg-type]
+
+    def _check(self, points: Tensor) -> None:
+        low, high = (end.to(points.device) for end in (self.box.low, self.box.high))
+        # The box's own edges, rounded to float32, are inside it.
+        slack = 1e-7 * torch.maximum(low.abs(), high.abs())
+        outside = ~((points >= low - slack) & (points <= high + slack))
+        if not outside.any():
+            return
+        arguments.finite_tensor("points", points)
+        if self.box.has_time and (points[:, 0] < 0).any():
+            raise InputError(
+                f"points holds t={float(points[:, 0].min()):g}: u exists only for t >= 0."
+            )
+        row, column = outside.nonzero()[0].tolist()
+        warnings.warn(
+            f"{int(outside.any(1).sum()):,} of {len(points):,} points lie outside the box, where "
+            f"the error is unknown. The first is point {row + 1}, with {self.box.names[column]} = "
+            f"{float(points[row, column].detach()):g} outside [{low[column]:g}, {high[column]:g}].",
+            OutsideBoxWarning,
+            stacklevel=5,
+        )
+
+    def __repr__(self) -> str:
+        record = self.record
+        details = "".join(f"; {name}: {value}" for name, value in record.details.items())
+        return (
+            f"Solution of {record.problem}: {record.status} after {record.steps:,} steps and "
+            f"{record.seconds:.1f} s.\nRMS error: {self.error}.\n"
+            f"Labels: {record.scheme}, with {', '.join(map(str, record.levels))} time steps{details}."
+        )
+
+    def save(self, path: Any, *, overwrite: bool = False) -> None:
+        """Write one safetensors file, which `kv.load` reads without the problem's code."""
+        from kolmoverify.learning.storage import save_model
+
+        save_model(self, path, overwrite=overwrite)

@@ -1,0 +1,136 @@
+"""The method of Berner's thesis (2018, chapter 5): one network per level, each trained by Adam."""
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kolmoverify.learning.labels import Labels, NotFinite, Stream
+from kolmoverify.learning.network import Perceptron
+from kolmoverify.learning.pilot import levels_of
+
+
+@dataclass(frozen=True)
+class Thesis:
+    """The defaults are the thesis' settings for its toy problem. `batches` and `steps` are by
+    level, and the learning rate is multiplied by `decay` every `decay_steps`."""
+
+    steps: tuple[int, ...] = (64, 256, 1024)
+    batches: tuple[int, ...] = (4096, 1024, 256)
+    widths: tuple[int, ...] = (512, 512, 1024, 512, 512)
+    correction_widths: tuple[int, ...] = (128, 128, 256, 128, 128)
+    rate: float = 1e-6
+    decay: float = 0.5
+    decay_steps: int = 5000
+    clip: float = 0.3
+    margin: float = 0.2
+    momentum: float = 0.9
+
+    @classmethod
+    def for_inputs(cls, inputs: int) -> "Thesis":
+        """The toy problem's settings for one input, and otherwise the rainbow's."""
+        if inputs == 1:
+            return cls()
+        rainbow = {"widths": (128, 1024, 8192, 1024, 128), "correction_widths": (64, 512, 64)}
+        return cls(**rainbow, rate=1e-4, decay=0.1, decay_steps=4000)  # type: ignore[arg-type]
+
+    @property
+    def normals_per_step(self) -> int:
+        """For each Brownian motion."""
+        return sum(batch * steps for batch, steps in zip(self.batches, self.steps, strict=True))
+
+    def single_level(self) -> "Thesis":
+        """The baseline: the finest level alone, with the same number of normals."""
+        batch = self.normals_per_step // self.steps[-1]
+        return replace(self, steps=self.steps[-1:], batches=(batch,))
+
+
+class ThesisRecipe:
+    centre, spread = 0.0, 1.0
+
+    def __init__(self, labels: Labels, settings: Thesis) -> None:
+        self.labels, self.settings, self.steps = labels, settings, settings.steps
+        self.description: dict[str, Any] = {"batches": list(settings.batches)}
+        self._generator = torch.Generator().manual_seed(labels.seed)
+        hidden = [settings.widths] + [settings.correction_widths] * (len(self.steps) - 1)
+        self.levels = nn.ModuleList(map(self._build, hidden)).to(labels.device, torch.float32)
+        self.optimiser = torch.optim.Adam(self.levels.parameters(), settings.rate, fused=True)
+        for weight in self.levels.parameters():  # up front, so that a checkpoint has a place to go
+            zeros = {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
+            self.optimiser.state[weight] = zeros | {"step": weight.new_zeros(())}
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        moments = enumerate(self.optimiser.state.values())
+        adam = {f"adam.{i}.{name}": value for i, each in moments for name, value in each.items()}
+        return dict(self.levels.state_dict()) | adam
+
+    def step(self, number: int, progress: float) -> None:
+        box, settings = self.labels.box, self.settings
+        # The margin widens x alone, since a time or a parameter may not go past its range.
+        margin = torch.zeros_like(box.low)
+        margin[self.labels.family.x] = settings.margin
+        self._generator.manual_seed((self.labels.seed * 1_000_003 + number + 1) % 2**32)
+        batches = []
+        for index, (level, size) in enumerate(
+            zip(levels_of(self.steps), settings.batches, strict=True)
+        ):
+            fractions = torch.rand(
+                size, len(margin), dtype=torch.float64, generator=self._generator
+            )
+            points = (box.at(fractions) + (2 * fractions - 1) * margin).to(self.labels.device)
+            values = self.labels.values(
+                points, level, 1, Stream.TRAINING, number * len(self.steps) + index
+            )
+            self.labels.require_finite(values, points, level)
+            batches.append((box.lift(points) - box.centre_and_radius[0].to(points), values))
+        self.optimiser.zero_grad()
+        for network, (centred, values) in zip(self.levels, batches, strict=True):
+            loss = (network(centred.float()) - values.float()).square().mean()
+            if not loss.isfinite():
+                raise NotFinite(f"the loss is {loss.item()}: rescale the payoff, or lower the rate")
+            loss.backward()
+        nn.utils.clip_grad_value_(self.levels.parameters(), settings.clip)
+        self.optimiser.param_groups[0]["lr"] = settings.rate * settings.decay ** (
+            number // settings.decay_steps
+        )
+        self.optimiser.step()
+
+    def networks(self, *, final: bool) -> list[Perceptron]:
+        return [self._folded(network) for network in self.levels]
+
+    def _build(self, widths: tuple[int, ...]) -> nn.Sequential:
+        sizes, layers = [len(self.labels.box.names), *widths], []
+        for inputs, outputs in itertools.pairwise(sizes):
+            normalise = nn.BatchNorm1d(outputs, eps=1e-3, momentum=1 - self.settings.momentum)
+            layers += [self._linear(inputs, outputs, bias=False), normalise, nn.ELU()]
+        return nn.Sequential(*layers, self._linear(sizes[-1], 1, bias=True))
+
+    def _linear(self, inputs: int, outputs: int, *, bias: bool) -> nn.Module:
+        """Variance scaling: a normal cut at two deviations, with variance 1 / inputs."""
+        layer = nn.utils.skip_init(nn.Linear, inputs, outputs, bias=bias)
+        deviation = inputs**-0.5 / 0.8796
+        nn.init.trunc_normal_(
+            layer.weight, 0, deviation, -2 * deviation, 2 * deviation, self._generator
+        )
+        if bias:
+            nn.init.zeros_(layer.bias)
+        return layer
+
+    @torch.no_grad()
+    def _folded(self, network: Any) -> Perceptron:
+        """With the running statistics of batch normalisation folded into the weights."""
+        linears, normalisers = network[::3], network[1::3]
+        plain = Perceptron([linear.in_features for linear in linears], "elu", skip=False)
+        plain = plain.to(self.labels.device).requires_grad_(False)
+        for layer, linear, norm in zip(plain.layers, linears, normalisers, strict=False):
+            gain = norm.weight / (norm.running_var + norm.eps).sqrt()
+            layer[:, :-1], layer[:, -1] = (
+                gain[:, None] * linear.weight,
+                norm.bias - gain * norm.running_mean,
+            )
+        plain.layers[-1][:, :-1], plain.layers[-1][:, -1] = linears[-1].weight, linears[-1].bias
+        plain.layers[0][:, :-1] *= self.labels.box.centre_and_radius[1].to(plain.layers[0])
+        return plain

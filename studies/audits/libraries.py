@@ -1,0 +1,76 @@
+"""Audit every general-purpose SDE solver, solver option and area sampler of three libraries."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
+from timing import REPORTS, table, write
+
+import kolmoverify as kv
+from kolmoverify import adapters
+
+LEFT_OUT = """Left out: diffrax's Langevin solvers (ALIGN, ShOULD, QUICSORT), which serve one kind of
+equation; torchsde's adjoint methods; adaptive stepping; and sdeint's `itoint` and `stratint`, which
+accept no increments and call `itoSRI2` and `stratSRS2`."""
+
+
+def claims(scheme: kv.Scheme) -> str:
+    def order(claim: object) -> str:
+        return (
+            ", ".join(f"{v:g} ({k})" for k, v in claim.items())
+            if isinstance(claim, dict)
+            else f"{claim:g}"
+        )
+
+    stated = [
+        f"{kind} {order(getattr(scheme, kind))}"
+        for kind in ("strong", "weak")
+        if getattr(scheme, kind)
+    ]
+    return "; ".join([*stated, f"{' or '.join(scheme.classes)} noise"])
+
+
+def row(library: str, name: str) -> dict[str, object]:
+    subject = adapters.adapter(library, name)
+    if isinstance(subject, kv.Sampler):
+        report, claimed = (
+            kv.audit_sampler(subject),
+            "the law of " + ", ".join(("dW", *subject.provides)),
+        )
+        reason = " ".join(f.reason for f in report.findings if f.outcome == report.verdict)
+    else:
+        report = kv.audit(subject, notes=False, stop_early=subject.path_by_path)
+        claimed, reason = claims(subject), report.reason
+    script = f"confirm_{library}_{name.replace('-', '_').lower()}.py"
+    confirmed = f"[script]({script})" if (REPORTS / "libraries" / script).exists() else ""
+    print(
+        subject.name,
+        report.verdict,
+        f"{report.seconds:.0f} s",
+        reason * (report.verdict != "holds"),
+        file=sys.stderr,
+    )
+    why = "" if report.verdict == "holds" else reason
+    return {
+        "Target": f"`{subject.name}`",
+        "Claims": claimed,
+        "Verdict": report.verdict,
+        "Why": why,
+        "Confirmed": confirmed,
+    }
+
+
+if __name__ == "__main__":
+    rows = [
+        row(library, name) for library in adapters.LIBRARIES for name in adapters.catalogue(library)
+    ]
+    intro = "Each script confirms a refutation with that library alone."
+    body = [intro, table(rows), LEFT_OUT]
+    command = "python studies/audits/libraries.py"
+    write(
+        "libraries/README.md",
+        "Audits of torchsde, diffrax and sdeint",
+        command,
+        body,
+        packages=adapters.LIBRARIES,
+    )
