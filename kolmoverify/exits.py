@@ -1,6 +1,8 @@
 """Exit statuses. A crash must never look like a verdict."""
 
+import os
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +10,7 @@ from pathlib import Path
 from kolmoverify.errors import InputError
 
 BY_VERDICT = {"holds": 0, "refuted": 1, "inconclusive": 3}
-WRONG_INPUT, CRASH, INTERRUPTED = 2, 4, 130
+WRONG_INPUT, CRASH, INTERRUPTED, CLOSED_PIPE = 2, 4, 130, 141
 
 users_files: set[str] = set()
 """An exception that passes through one of these is the user's to mend."""
@@ -21,11 +23,20 @@ def run(work: Callable[[], int]) -> None:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         status = INTERRUPTED
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = CLOSED_PIPE
     except (Exception, SystemExit) as error:
         message = _explain(error)
         print(f"Error: {message}" if message else traceback.format_exc(), file=sys.stderr)
         status = WRONG_INPUT if message else CRASH
     sys.exit(status)
+
+
+def require_writable(folder: Path) -> None:
+    """So that a wrong path stops a command before its work, and not after."""
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    tempfile.TemporaryFile(dir=existing).close()
 
 
 def _explain(error: BaseException) -> str:

@@ -36,3 +36,14 @@ def test_audit(strong, verdict, seed):
         kv.audit("euler", strong=strong, noise="scalar", seed=seed, device="cuda").verdict
         == verdict
     )
+
+
+@pytest.mark.parametrize(
+    "recipe", ["default", kv.Thesis((2, 8), (256, 64), (32, 32), (8,), rate=1e-2)]
+)
+def test_training(recipe, seed):
+    problem = problems.BUILT_IN_PDES["rainbow"](5)
+    solution = kv.solve(problem, steps=400, scheme="euler", recipe=recipe, seed=seed, device="cuda")
+    points = problem.box.sample(512)
+    error = (solution(points.cuda()).cpu() - problem.oracle(points)).square().mean().sqrt()
+    assert error < min(solution.error.constant, 2 * solution.error.high)

@@ -1,4 +1,4 @@
-"""Other libraries' solvers and samplers, run on our noise and equations so that they can be audited.
+"""Other libraries' solvers and samplers, run on our noise and equations for an audit.
 
 Each runs the library's own code, and claims the order that the library states.
 """

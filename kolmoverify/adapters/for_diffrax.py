@@ -1,11 +1,10 @@
-"""diffrax's solvers and Brownian paths. The solver runs in JAX, and calls back for our coefficients."""
+"""diffrax's solvers and paths. A solver runs in JAX, and calls back for our coefficients."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import diffrax
-import equinox
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,9 +36,7 @@ DOCUMENTED: dict[str, dict[str, Any]] = {
 class _GivenNoise(diffrax.AbstractBrownianPath):
     dW: Any
     H: Any
-    levy_area: type = equinox.field(static=True, default=diffrax.SpaceTimeLevyArea)
-    t0: float = equinox.field(static=True, default=-np.inf)
-    t1: float = equinox.field(static=True, default=np.inf)
+    levy_area, t0, t1 = diffrax.SpaceTimeLevyArea, -np.inf, np.inf
 
     def evaluate(self, t0: Any, t1: Any = None, left: bool = True, use_levy: bool = False) -> Any:
         return diffrax.SpaceTimeLevyArea(dt=t1 - t0, W=self.dW, H=self.H) if use_levy else self.dW

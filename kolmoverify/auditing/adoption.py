@@ -76,7 +76,8 @@ def square_root_models(scheme: Scheme, seed: int) -> Finding:
     if math.isfinite(ends.m2):
         bias, radius = ends.mean / cir.expectation - 1, 2 * ends.standard_error / cir.expectation
         lines = [
-            f"On a CIR process that reaches zero, with h = 1/16, the mean is off by {bias:+.1%} +- {radius:.1%}."
+            f"On a CIR process that reaches zero, with h = 1/16, the mean is off by {bias:+.1%} "
+            f"+- {radius:.1%}."
         ]
     if scheme.covers({"general"}):
         run = Convergence(Bench(problems.heston(), scheme), ladder(8, 4), seed, truth=False).add(
@@ -116,7 +117,10 @@ def level_variances(trials: Sequence[Trial]) -> Finding:
     cost = "eps^-2" if beta > 1.5 else "eps^-2 log^2 eps"
     reason = f"They fall like h^{beta:.2f} at worst (on {problem}), so MLMC costs about {cost}."
     if beta < 0.5:
-        reason = f"They do not fall (h^{beta:.2f} on {problem}): its levels do not couple, so MLMC gains nothing."
+        reason = (
+            f"They do not fall (h^{beta:.2f} on {problem}): its levels do not couple, so MLMC "
+            "gains nothing."
+        )
     return _note(
         name,
         statement,

@@ -43,7 +43,10 @@ class Audit(Report):
         first, *others = self.diagnoses
         refuted = next(finding for finding in self.findings if finding.reason == str(first))
         # A problem with more noises often shows which slip it was.
-        more = [str(other) for other in others if set(other.causes) - set(first.causes)][:1]
+        more: list[str] = []
+        for other in others:
+            if not more and (new := [cause for cause in other.causes if cause not in first.causes]):
+                more = new if other.problem == first.problem else [str(other)]
         more += [f.reason for f in [self["independence"]] if f.outcome is Verdict.REFUTED]
         narrower = (
             f"Every claim holds for {', '.join(self.holds_for)} noise." if self.holds_for else ""

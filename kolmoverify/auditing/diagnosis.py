@@ -106,7 +106,8 @@ def _pathwise(problem: str, condition: Condition) -> Diagnosis:
     )
     if foreign:
         causes.append(
-            "Part of the step follows randomness that is not this path's, such as an area drawn apart from it."
+            "Part of the step follows randomness that is not this path's, such as an area drawn "
+            "apart from it."
         )
     name, required, _ = terms[wrong[0]]
     found = _wrong_term(problem, name, excess[name], required, condition, *causes)

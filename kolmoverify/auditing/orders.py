@@ -18,7 +18,7 @@ def order_findings(rulings: dict[str, list[Ruling]]) -> Iterator[tuple[Finding, 
         groups: dict[tuple[str, float | None], list[Ruling]] = defaultdict(list)
         for ruling in rulings[kind]:
             groups[ruling.trial.case.group, ruling.trial.claim(kind)].append(ruling)
-        results = []
+        results: list[tuple[Finding, Diagnosis | None]] = []
         for (group, order), members in sorted(groups.items(), key=lambda item: _rank(item[0][0])):
             shared = sum(other == group for other, _ in groups) > 1
             name = f"{kind}: {group}" + (f", order {order}" if shared else "")

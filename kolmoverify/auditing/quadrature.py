@@ -1,4 +1,4 @@
-"""The random inputs of one step as fixed nodes: a rule for means, and a sample for pathwise terms."""
+"""The random inputs of one step as nodes: a rule for means, and a sample for pathwise terms."""
 
 import functools
 import itertools

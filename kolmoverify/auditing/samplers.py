@@ -107,7 +107,8 @@ def _query(sampler: Sampler, path: Any, s: float, t: float, paths: int) -> Incre
         found = tuple(answer[name].shape) if hasattr(answer, "keys") and name in answer else None
         if found != shape:
             raise InputError(
-                f"{sampler.name} gave {name} of shape {found}: return {{{name!r}: ...}} of shape {shape}."
+                f"{sampler.name} gave {name} of shape {found}: return {{{name!r}: ...}} of shape "
+                f"{shape}."
             )
         inputs[name] = torch.tensor(np.asarray(answer[name]), dtype=torch.float64)
     return inputs
@@ -245,7 +246,10 @@ def _joining(gaps: list[tuple[float, str, str]]) -> Finding:
     statement = "Two steps join into the one that spans them"
     for gap, name, grid in gaps:
         if not gap <= JOIN_TOLERANCE:
-            reason = f"With {grid}, the joined {name} is off by {gap:.2g} for a step of size 1: {rules[name]}."
+            reason = (
+                f"With {grid}, the joined {name} is off by {gap:.2g} for a step of size 1: "
+                f"{rules[name]}."
+            )
             return Finding(
                 "joining", statement, Verdict.REFUTED, reason, basis=Basis.EXACT, estimate=gap
             )

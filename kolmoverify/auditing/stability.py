@@ -16,7 +16,7 @@ SMALL = 2.0**-20  # taming and truncation act on large states only
 
 
 def _test_equation(one_noise: bool) -> SDE:
-    """Lambda rides along as a coordinate and mu is read off the clock, so one equation serves all."""
+    """Lambda is a coordinate and mu is read off the clock, so one equation serves all."""
 
     def drift(t: Tensor, x: Tensor) -> Tensor:
         return torch.stack([x[:, 1] * x[:, 0], torch.zeros_like(x[:, 1])], dim=1)

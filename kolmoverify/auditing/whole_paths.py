@@ -197,7 +197,8 @@ class WholePaths:
         first, last = errors.resolved[0], errors.resolved[-1]
         error, h = errors.errors.value, errors.h
         reason = (
-            f"The error does not vanish at any useful rate: {error[first]:.2g} at h = {h[first]:.2g} "
+            f"The error does not vanish at any useful rate: {error[first]:.2g} at h = "
+            f"{h[first]:.2g} "
             f"and {error[last]:.2g} at h = {h[last]:.2g}."
         )
         return Judgement(Verdict.REFUTED, reason)

@@ -2,10 +2,10 @@
 
 import typer
 
-from kolmoverify.cli import checking
+from kolmoverify.cli import checking, learning
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
-for command in (checking.audit,):
+for command in (checking.audit, learning.train, learning.predict):
     app.command()(command)
 
 

@@ -20,9 +20,7 @@ Folder = Annotated[
 def audit(
     target: Annotated[
         str,
-        Argument(
-            help="A built-in name, file.py:name, module:name, or torchsde:, diffrax: or sdeint:NAME."
-        ),
+        Argument(help="A built-in name, file.py:name, module:name, or as in torchsde:milstein."),
     ],
     strong: Annotated[float | None, Option(help="Claim this strong order.")] = None,
     weak: Annotated[float | None, Option(help="Claim this weak order.")] = None,
@@ -43,7 +41,7 @@ def audit(
         from kolmoverify.report import publish
 
         subject = _subject(target)
-        claims = {"strong": strong, "weak": weak, "noise": noise}
+        claims: dict[str, Any] = {"strong": strong, "weak": weak, "noise": noise}
         folder = out or Path(
             "reports", "audit-" + re.sub(r"\W+", "-", Path(target).name.replace(".py", ""))
         )
@@ -51,7 +49,7 @@ def audit(
             own = [load(each, (kv.SDE, kv.Problem)) for each in sde or []]
             return publish(
                 lambda: kv.audit(subject, seed=seed, sde=own, device=device, **claims), folder
-            )  # type: ignore[arg-type]
+            )
         if sde or any(claims.values()):
             raise InputError(
                 f"{target} is a sampler: leave out --strong, --weak, --noise and --sde."

@@ -27,14 +27,16 @@ class Basis(StrEnum):
 
 @dataclass(frozen=True)
 class Series:
-    """`left_out` gives for each point why no fit uses it, or "". `style` is "points", "line",
+    """Numbers are kept as tuples.
+
+    `left_out` gives for each point why no fit uses it, or "". `style` is "points", "line",
     "guide" (a reference slope) or "region" (the band from `low` to `high`)."""
 
     label: str
-    x: tuple[float, ...]
-    y: tuple[float, ...]
-    low: tuple[float, ...] = ()
-    high: tuple[float, ...] = ()
+    x: Any
+    y: Any
+    low: Any = ()
+    high: Any = ()
     left_out: tuple[str, ...] = ()
     style: str = "points"
 

@@ -14,7 +14,7 @@ from kolmoverify.fusion.launching import Feed, Launcher
 from kolmoverify.fusion.tracing import Tracer, kind_of
 
 Step: TypeAlias = Callable[[Tensor, Tensor, Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
-"""(t, h, carry, inputs) -> the next carry. Every tensor in the lists has paths as its first axis."""
+"""(t, h, carry, inputs) -> the next carry. Each tensor in the lists has one row per path."""
 
 MAX_NODES = 16_000  # over both traced paths; compiling more takes seconds and gains little
 TRACED_PATHS = 2

@@ -1,5 +1,5 @@
 """The default recipe. A network learns the coarsest level, from values and gradients. Then its
-hidden layers are shared: every level's output layer is solved by least squares, and they are summed.
+hidden layers are shared: every level's output layer is solved by least squares, and summed.
 """
 
 import copy
@@ -17,8 +17,8 @@ from kolmoverify.learning.soap import Soap
 from kolmoverify.learning.tallies import Tally
 
 BATCH, BATCHES_PER_DRAW = 512, 8
-LABEL_WORK = 4e6  # per step: about as long as the network takes
-RATE, WARM_UP_STEPS = 1e-2, 40
+LABEL_WORK = 3e6  # per step: about as long as the network takes
+RATE, WARM_UP_STEPS = 2.5e-2, 40
 FEW_INPUTS = 3  # up to here, noise and not the network limits the accuracy
 # Keep one loss from swamping the other where its labels are nearly free of noise.
 VALUE_FLOOR, SLOPE_FLOOR = 1e-4, 1e-3
@@ -45,6 +45,7 @@ class DefaultRecipe:
         self._batches = max(
             1, min(BATCHES_PER_DRAW, MOST_ENTRIES // (BATCH * self._samples * inputs))
         )
+        self._label_sums = torch.zeros(2, dtype=torch.float64, device=labels.device)
         self._drawn: tuple[int, list[Tensor]] = (-1, [])
         # In many dimensions the first level's residual is lost in noise, and only the others count.
         self._refits_base = inputs <= FEW_INPUTS
@@ -63,6 +64,7 @@ class DefaultRecipe:
             "network": self.network.state_dict(),
             "soap": self.optimiser.state,
             "refit": self.tally.state,
+            "labels": {"sums": self._label_sums},
         }
         return {f"{part}.{name}": v for part, values in parts.items() for name, v in values.items()}
 
@@ -75,7 +77,8 @@ class DefaultRecipe:
         z, values, value_noise, *slopes = self._batch(number)
         z.requires_grad_(bool(slopes))
         predicted = self.network(z)
-        misfit = (predicted - values).square().mean()
+        # The offset is left out here, and set at the end from the mean of all labels.
+        misfit = (predicted - values).var()
         loss = misfit / (value_noise.mean() + VALUE_FLOOR)
         if slopes:
             found = torch.autograd.grad(predicted.sum(), z, create_graph=True)[0]
@@ -90,14 +93,16 @@ class DefaultRecipe:
         gradients = torch.autograd.grad(loss, self.optimiser.matrices)
         rate = RATE * min(1, (number + 1) / WARM_UP_STEPS) * max(0.0, 1 - training)
         self.optimiser.step(gradients, rate, number + 1)
+        self._label_sums += torch.stack([values.mean(), values.new_ones(())])
         return float(misfit.detach() - value_noise.mean()) * self.spread**2
 
     def networks(self, *, final: bool) -> list[Perceptron]:
         while final and self.tally.levels and not self.tally.is_complete:
             self.tally.refine()
         network = copy.deepcopy(self.network).requires_grad_(False)
+        z, (total, count) = self._standardised(self.tally.points), self._label_sums
+        network.layers[-1][0, -1] += total / count.clamp(min=1) - network(z).mean()
         if self.tally.levels and self.tally.is_complete:
-            z = self._standardised(self.tally.points)
             targets = self.tally.mean / self.spread
             if self._refits_base:
                 targets[0] -= self.centre / self.spread + network(z)

@@ -68,11 +68,8 @@ def estimate_error(predict: Callable[[Tensor], Tensor], tally: Tally) -> Error:
     labels, mean, noise = tally.labels, tally.mean, tally.noise
     trained = len(mean) - (not labels.is_exact)
     values, values_noise = mean[:trained].sum(0), noise[:trained].sum(0)
-    gap, step, step_noise = (
-        predict(tally.points) - values,
-        mean[trained:].sum(0),
-        noise[trained:].sum(0),
-    )
+    predicted = predict(tally.points)
+    gap, step, step_noise = predicted - values, mean[trained:].sum(0), noise[trained:].sum(0)
     order = labels.weak_order
     factors = [1 / (1 - 2**-p) for p in (order, SLOWEST_ORDER, order + ORDER_MARGIN)]
     total = _union([_distance(gap - f * step, values_noise + f * f * step_noise) for f in factors])
@@ -81,10 +78,13 @@ def estimate_error(predict: Callable[[Tensor], Tensor], tally: Tally) -> Error:
     design = torch.nn.functional.pad(tally.points - tally.points.mean(0), (1, 0), value=1.0)
     baselines = []
     for columns in (design[:, :1], design):
-        basis = torch.linalg.qr(columns)[0]
-        residual = values - basis @ (basis.T @ values)
-        square = residual.square().sum() / (len(values) - columns.shape[1]) - values_noise.mean()
-        baselines.append(float(square.clamp(min=0).sqrt()))
+        basis, freedom = torch.linalg.qr(columns)[0], len(values) - columns.shape[1]
+        labelled, learned = (
+            float((v - basis @ (basis.T @ v)).square().sum()) / freedom for v in (values, predicted)
+        )
+        # Where noise swamps the labels' residual, the solution is the better picture of u.
+        noisy = labelled < 2 * float(values_noise.mean())
+        baselines.append(math.sqrt(learned if noisy else labelled - float(values_noise.mean())))
     return Error(
         total.estimate, total.low, total.high, _distance(gap, values_noise), bias, *baselines
     )

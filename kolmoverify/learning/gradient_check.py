@@ -18,10 +18,12 @@ def why_gradients_fail(labels: Labels, steps: int, work: float) -> str:
     """The reason, or "" if they can be used."""
     box = labels.box
     affordable = work / (HALVINGS * labels.work(Level(steps), gradients=True))
-    points = box.lift(
-        box.sample(2 * int(min(MOST_PATHS, max(LEAST_PATHS, affordable))), labels.seed)
+    shape = (2 * int(min(MOST_PATHS, max(LEAST_PATHS, affordable))), len(box.names))
+    # Independent ends: two halves of a Sobol sequence nearly coincide in some coordinates.
+    fractions = torch.rand(
+        shape, dtype=torch.float64, generator=torch.Generator().manual_seed(labels.seed)
     )
-    start, other = points.to(labels.device).chunk(2)
+    start, other = box.lift(box.at(fractions)).to(labels.device).chunk(2)
     direction = other - start
 
     def along(position: Tensor) -> Tensor:

@@ -87,7 +87,7 @@ class Labels:
     def with_gradients(
         self, lifted: Tensor, steps: int, samples: int, stream: Stream, draw: int
     ) -> tuple[Tensor, Tensor]:
-        """Values (points, samples), and their gradients in the lifted points (points, samples, n)."""
+        """Values (points, samples), and gradients in the lifted points (points, samples, n)."""
         starts = lifted.repeat_interleave(samples, 0).requires_grad_()
         values, slopes = [], []
         with torch.enable_grad():

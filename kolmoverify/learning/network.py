@@ -1,12 +1,15 @@
 """The trained function: a sum of plain perceptrons on the standardised box."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-ACTIVATIONS = {"silu": nn.functional.silu, "elu": nn.functional.elu}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": nn.functional.silu,
+    "elu": nn.functional.elu,
+}
 
 
 class Perceptron(nn.Module):

@@ -102,12 +102,9 @@ def _climb(labels: Labels, points: Tensor, per_level: float) -> list[_Rung]:
             continue
         squares = tally.mean[1] ** 2 - tally.noise[1]
         noise = float(tally.noise[1].square().mean().mul(2 / POINTS).sqrt().sqrt())
-        variances = tally.variance.mean(1).tolist()
-        rungs.append(
-            _Rung(
-                steps, tally.mean[0], *variances, float(squares.mean().clamp(min=0).sqrt()), noise
-            )
-        )  # type: ignore[call-arg]
+        variance, change_variance = tally.variance.mean(1).tolist()
+        change = float(squares.mean().clamp(min=0).sqrt())
+        rungs.append(_Rung(steps, tally.mean[0], variance, change_variance, change, noise))
         if steps >= LEAST_STEPS and len(rungs) > 1 and all(map(_is_settled, rungs[-2:])):
             break
     return rungs

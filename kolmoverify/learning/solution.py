@@ -65,7 +65,8 @@ class Solution(nn.Module):
         if given.ndim != 2 or given.shape[1] != len(names):
             listed = ", ".join(names if len(names) < 8 else (*names[:2], "...", names[-1]))
             raise InputError(
-                f"points has shape {tuple(given.shape)}: pass shape (n, {len(names)}), for {listed}."
+                f"points has shape {tuple(given.shape)}: pass shape (n, {len(names)}), for "
+                f"{listed}."
             )
         if (
             not torch._C._are_functorch_transforms_active()
@@ -112,7 +113,8 @@ class Solution(nn.Module):
         return (
             f"Solution of {record.problem}: {record.status} after {record.steps:,} steps and "
             f"{record.seconds:.1f} s.\nRMS error: {self.error}.\n"
-            f"Labels: {record.scheme}, with {', '.join(map(str, record.levels))} time steps{details}."
+            f"Labels: {record.scheme}, with {', '.join(map(str, record.levels))} time "
+            f"steps{details}."
         )
 
     def save(self, path: Any, *, overwrite: bool = False) -> None:

@@ -42,7 +42,7 @@ def solve(
         error: a target for the upper end of the RMS error. Ever longer runs are made until it is
             met, within `seconds` (default 600) and `steps`.
         scheme: makes the labels. By default it is the problem's exact sampler, or else Euler.
-        levels: the step counts of the levels, each dividing the next. By default a pilot picks them.
+        levels: the levels' step counts, each dividing the next. By default a pilot picks them.
         recipe: "default", "thesis", "thesis-single-level", or a `Thesis` with other settings.
         checkpoint: a file that is kept up to date. If it exists, the run resumes from it.
 
@@ -114,7 +114,10 @@ def _with_outcome(best: Solution, last: Solution, target: float | None) -> Solut
         )
     elif target and best.error.high > target:
         status = NOT_REACHED
-        message = f"error={target:g} was not reached: the error is {best.error}. Allow more seconds or steps."
+        message = (
+            f"error={target:g} was not reached: the error is {best.error}. Allow more seconds or "
+            "steps."
+        )
         warnings.warn(message, NotReachedWarning, stacklevel=3)
     best.record = dataclasses.replace(best.record, status=status, seconds=last.record.seconds)
     return best

@@ -1,4 +1,4 @@
-"""Models and checkpoints: tensors and a JSON header in one safetensors file. Loading runs no code."""
+"""Models and checkpoints: tensors and a JSON header in a safetensors file, with no code."""
 
 import dataclasses
 import json
@@ -52,12 +52,14 @@ def read(path: Any, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
                 raise InputError(f"{path} is not a kolmoverify {kind}: its format is {found}.")
             if int(metadata["version"]) > VERSIONS[kind]:
                 raise InputError(
-                    f"{path} has format version {metadata['version']}, and this release reads up to "
+                    f"{path} has format version {metadata['version']}, and this release reads up "
+                    "to "
                     f"{VERSIONS[kind]}: upgrade kolmoverify."
                 )
+            # Copies are aligned in memory, which keeps products the same to the last bit.
             return json.loads(metadata["header"]), {
-                name: file.get_tensor(name) for name in file.keys()
-            }  # noqa: SIM118
+                name: file.get_tensor(name).clone() for name in file.offset_keys()
+            }
     except InputError:
         raise
     except (safetensors.SafetensorError, KeyError, ValueError) as error:

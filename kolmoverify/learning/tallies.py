@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kolmoverify.learning.labels import MOST_ENTRIES, Labels, Level, Stream
 
-ROUND_WORK = 2e7
+ROUND_WORK = 8e6
 
 
 class Tally:

@@ -85,7 +85,8 @@ class Checkpoints:
                 self._tensors["probe"], self._probe, atol=0, equal_nan=True
             ):
                 raise InputError(
-                    f"{self.path} is the checkpoint of a run with another {' and '.join(changed) or 'problem'}: "
+                    f"{self.path} is the checkpoint of a run with another "
+                    f"{' and '.join(changed) or 'problem'}: "
                     "repeat that run's call to resume it, or delete the file."
                 )
 

@@ -184,7 +184,8 @@ class Planner:
             if not finest.blown_up:
                 return f"the levels still disagree at {finest.steps:,} steps: use a stabler scheme"
             return (
-                f"{finest.blown_up:,} of {finest.fine.count:,} paths or payoffs are not finite even "
+                f"{finest.blown_up:,} of {finest.fine.count:,} paths or payoffs are not finite "
+                "even "
                 f"at {finest.steps:,} steps: use a stabler scheme, and check the payoff's domain"
             )
         if steps > self.max_steps:

@@ -15,7 +15,7 @@ import torch
 
 from kolmoverify.fusion import economised
 
-# A tensor here and a symbol while the kernel is built. Words are 32-bit values held in 64-bit integers.
+# A tensor here and a symbol while the kernel is built. A word is 32 bits of a 64-bit integer.
 Words: TypeAlias = Any
 Reals: TypeAlias = Any
 

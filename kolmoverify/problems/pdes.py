@@ -48,7 +48,7 @@ def rainbow(dim: int = 20) -> Kolmogorov:
     shift = RAINBOW_RATE * RAINBOW_T - own**2 / 2
 
     def oracle(x: Tensor) -> Tensor:
-        """Given the largest of the assets' own parts, m, the payoff is a call on the shared part."""
+        """Given m, the largest of the assets' own parts, it is a call on the shared part."""
         logs = x.log()
         low, high = float(logs.amax(1).min()) - 8 * own, float(logs.max()) + 8 * own
 

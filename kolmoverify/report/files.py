@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import pandas
 
 from kolmoverify.evidence import Report
 from kolmoverify.report.plots import draw
+from kolmoverify.report.tables import as_csv
 
 FORMAT_VERSION = 1
 _PAGES = jinja2.Environment(
@@ -40,8 +40,8 @@ def write_report(report: Report, folder: str | Path, command: str = "") -> Path:
     embedded = {key: base64.b64encode(png).decode() for key, png in pictures.items()}
     page = _PAGES.get_template("page.html.jinja").render(report=report, pictures=embedded, **run)
     texts = {
-        "findings.csv": _csv(_finding_rows(report)),
-        "points.csv": _csv(_point_rows(report)),
+        "findings.csv": as_csv(_finding_rows(report)),
+        "points.csv": as_csv(_point_rows(report)),
         "report.html": page,
         "report.json": json.dumps(as_json(report) | run, allow_nan=False) + "\n",
     }
@@ -118,12 +118,3 @@ def _point_rows(report: Report) -> list[dict[str, Any]]:
         if series.style != "guide"
         for i in range(len(series.x))
     ]
-
-
-def as_text(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
-
-
-def _csv(rows: list[dict[str, Any]]) -> str:
-    return pandas.DataFrame(rows).map(as_text).to_csv(index=False, lineterminator="\n")

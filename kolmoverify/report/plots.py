@@ -3,6 +3,7 @@
 import io
 import itertools
 import textwrap
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -40,7 +41,8 @@ def draw(plot: Plot) -> bytes:
         axes = figure.add_axes((0.14, below / height, 0.82, _AXES_HEIGHT / height))
         dashes, lines = itertools.cycle(DASHES), itertools.cycle(LINES)
         looks = zip(itertools.cycle(COLOURS), itertools.cycle(MARKERS))
-        colour, handles = COLOURS[0], []
+        colour = COLOURS[0]
+        handles: list[Any] = []
         for series, before in zip(plot.series, (None, *plot.series), strict=False):
             if series.style == "guide":
                 handles += axes.plot(series.x, series.y, ls=next(dashes), color="0.35", lw=1)

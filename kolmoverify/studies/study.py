@@ -29,7 +29,7 @@ def _finding(role: Role) -> Callable[..., Finding]:
         statement: str, judgement: Judgement, basis: Basis = Basis.EXACT, **evidence: Any
     ) -> Finding:
         verdict, reason = judgement.verdict, judgement.reason
-        measured = {"estimate": judgement.estimate, "interval": judgement.interval}
+        measured: dict[str, Any] = {"estimate": judgement.estimate, "interval": judgement.interval}
         slack = judgement.slack if role is Role.CLAIM else None
         return Finding(
             "", statement, verdict, reason, role, basis, slack=slack, **measured | evidence

@@ -20,7 +20,7 @@ def assert_holds(subject: Any, *, seed: int = 0, **options: Any) -> Report:
     if isinstance(subject, Sampler):
         report: Report = audit_sampler(subject, seed=seed, **options)
     else:
-        defaults = {"notes": False, "battery": options.get("sde") is None}
+        defaults: dict[str, Any] = {"notes": False, "battery": options.get("sde") is None}
         report = audit(subject, seed=seed, **defaults | options)
     if report.verdict is not Verdict.HOLDS:
         replay = _replay(subject, seed, options)
@@ -32,7 +32,7 @@ def assert_holds(subject: Any, *, seed: int = 0, **options: Any) -> Report:
 
 def _replay(subject: Any, seed: int, options: dict[str, Any]) -> str:
     is_sampler = isinstance(subject, Sampler)
-    declared = subject if is_sampler else schemes.resolve(subject)
+    declared: Any = subject if is_sampler else schemes.resolve(subject)
     function = declared.start if is_sampler else declared.step
     fits_a_command = all(
         name in ("strong", "weak", "noise") and isinstance(value, int | float | str)
@@ -47,4 +47,5 @@ def _replay(subject: Any, seed: int, options: dict[str, Any]) -> str:
         flags = [f"--{name}={value}" for name, value in (options | {"seed": seed}).items()]
         return shlex.join(["kolmoverify", "audit", target, *flags])
     listed = "".join(f", {name}={value!r}" for name, value in options.items())
-    return f"print(kv.{'audit_sampler' if is_sampler else 'audit'}({declared.name}, seed={seed}{listed}))"
+    checker = "audit_sampler" if is_sampler else "audit"
+    return f"print(kv.{checker}({declared.name}, seed={seed}{listed}))"

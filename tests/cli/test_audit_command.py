@@ -35,7 +35,8 @@ def misshapen(sde, t, x, h, noise):
 def nan(sde, t, x, h, noise):
     return x * float("nan")
 
-own = kv.Problem(kv.SDE(lambda t, x: -x, lambda t, x: x.cos(), 1), payoff=lambda x: x[:, 0] ** 2, name="mine")
+model = kv.SDE(lambda t, x: -x, lambda t, x: x.cos(), 1)
+own = kv.Problem(model, payoff=lambda x: x[:, 0] ** 2, name="mine")
 """
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-REPORTS = Path(__file__).parents[2] / "reports"
+REPORTS = Path(__file__).parents[1] / "reports"
 
 
 def seconds(run: Callable[[], object]) -> float:

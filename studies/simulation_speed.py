@@ -13,7 +13,7 @@ import torch
 import torchsde
 import typer
 from peers import LIBRARIES, LOOPS, TUNED, TorchsdeModel
-from timing import best_of, seconds, table, write
+from recording import best_of, seconds, table, write
 from workloads import GBM, WORKLOADS, Workload
 
 import kolmoverify as kv
@@ -81,7 +81,8 @@ def first_call_row(number: int, device: str) -> dict[str, object]:
             f"job = WORKLOADS[{number}]; x0 = torch.tensor(job.x0).repeat_interleave(job.width);"
             "started = time.perf_counter();"
             f"kv.simulate(job.sde(), x0=x0, T=job.T, steps={STEPS}, paths={entries} // job.dim,"
-            f" dtype=job.dtype, device={device!r}).sum().item(); print(time.perf_counter() - started)"
+            f" dtype=job.dtype, device={device!r}).sum().item(); print(time.perf_counter() - "
+            "started)"
         )
         printed = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parent)
         row[label] = f"{float(printed):.2f}"
@@ -131,17 +132,20 @@ def study_row(device: str) -> dict[str, object]:
 def main(device: str = "cpu") -> None:
     body = [
         f"## Euler, {STEPS} steps, warm",
-        "Nanoseconds per path, step and coordinate. kolmoverify runs through `kv.simulate` with its "
-        "defaults, and `uncompiled` with `compile=False`. Each peer has the best of three batch sizes.",
+        "Nanoseconds per path, step and coordinate. kolmoverify runs through `kv.simulate` with "
+        "its "
+        "defaults, and `uncompiled` with `compile=False`. Each peer has the best of three batch "
+        "sizes.",
         table([workload_row(job, device) for job in WORKLOADS]),
         "## First call in a new process",
         f"Seconds after the imports, for paths times d = 1,024 and {ENTRIES:,}.",
         table([first_call_row(number, device) for number in range(len(WORKLOADS))]),
         "## A strong-order study",
-        f"Seconds, warm: Euler on GBM, {len(STUDY_STEPS)} step sizes on {STUDY_PATHS:,} shared paths.",
+        f"Seconds, warm: Euler on GBM, {len(STUDY_STEPS)} step sizes on {STUDY_PATHS:,} shared "
+        "paths.",
         table([study_row(device)]),
     ]
-    command = f"python studies/benchmarks/simulation.py --device {device}"
+    command = f"python studies/simulation_speed.py --device {device}"
     name = f"benchmarks/simulation-{device.partition(':')[0]}.md"
     write(
         name, "Simulation beside the peers", command, body, device, ("jax", "diffrax", "torchsde")

@@ -2,10 +2,8 @@
 
 import sys
 from collections import Counter
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
-from timing import table, write
+from recording import table, write
 
 import kolmoverify as kv
 from kolmoverify.schemes import BUILT_IN
@@ -47,7 +45,7 @@ if __name__ == "__main__":
             }
         )
     total = {key: "all" if key == "Scheme" else sum(row[key] for row in rows) for key in rows[0]}
-    command = "python studies/audits/reliability.py"
+    command = "python studies/audit_reliability.py"
     write(
         "audits/reliability.md",
         "Verdicts on right and overstated schemes",

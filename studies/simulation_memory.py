@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from timing import table, write
+from recording import table, write
 
 SET_UP = """
 import resource, kolmoverify as kv
@@ -44,5 +44,5 @@ if __name__ == "__main__":
             }
         )
     write(
-        "benchmarks/memory.md", "Peak memory", "python studies/benchmarks/memory.py", [table(rows)]
+        "benchmarks/memory.md", "Peak memory", "python studies/simulation_memory.py", [table(rows)]
     )

@@ -11,12 +11,9 @@ import inspect
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
-from timing import table, write
+from recording import table, write
 
 import kolmoverify as kv
 from kolmoverify.auditing import Bench, Convergence
@@ -117,6 +114,6 @@ if __name__ == "__main__":
     write(
         "audits/mutation.md",
         "Mutants of the built-in schemes",
-        "python studies/audits/mutation.py",
+        "python studies/audit_mutants.py",
         body,
     )

@@ -1,17 +1,16 @@
 """Audit every general-purpose SDE solver, solver option and area sampler of three libraries."""
 
 import sys
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
-from timing import REPORTS, table, write
+from recording import REPORTS, table, write
 
 import kolmoverify as kv
 from kolmoverify import adapters
 
-LEFT_OUT = """Left out: diffrax's Langevin solvers (ALIGN, ShOULD, QUICSORT), which serve one kind of
-equation; torchsde's adjoint methods; adaptive stepping; and sdeint's `itoint` and `stratint`, which
-accept no increments and call `itoSRI2` and `stratSRS2`."""
+LEFT_OUT = """Left out: diffrax's Langevin solvers (ALIGN, ShOULD, QUICSORT), which serve one
+kind of equation; torchsde's adjoint methods; adaptive stepping; and sdeint's `itoint`
+and `stratint`,
+which accept no increments and call `itoSRI2` and `stratSRS2`."""
 
 
 def claims(scheme: kv.Scheme) -> str:
@@ -66,7 +65,7 @@ if __name__ == "__main__":
     ]
     intro = "Each script confirms a refutation with that library alone."
     body = [intro, table(rows), LEFT_OUT]
-    command = "python studies/audits/libraries.py"
+    command = "python studies/audit_libraries.py"
     write(
         "libraries/README.md",
         "Audits of torchsde, diffrax and sdeint",
