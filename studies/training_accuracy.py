@@ -66,6 +66,7 @@ def published(device: str = "cpu") -> None:
     for name, (scheme, _, figures, time) in PUBLISHED.items():
         commands = [[sys.executable, __file__, "one", name, str(seed), device] for seed in SEEDS]
         runs = [json.loads(subprocess.check_output(command)) for command in commands]
+        covered = sum(run["low"] <= run["mse"] ** 0.5 <= run["high"] for run in runs)
         for metric, figure in figures.items():
             values = sorted(run[metric] for run in runs)
             rows.append(
@@ -78,7 +79,7 @@ def published(device: str = "cpu") -> None:
                     "Seconds": f"{max(run['seconds'] for run in runs):.1f}",
                     "Published": f"{figure:.1e} in {time}",
                     "Peak MB": f"{max(run['megabytes'] for run in runs):.0f}",
-                    "Covered": f"{sum(r['low'] <= r['mse'] ** 0.5 <= r['high'] for r in runs)} of {len(runs)}",
+                    "Covered": f"{covered} of {len(runs)}",
                     "Error estimate / training time": f"{max(run['share'] for run in runs):.2f}",
                 }
             )

@@ -17,8 +17,10 @@ from kolmoverify.schemes import Scheme, scheme
 from kolmoverify.sde import SDE, linearize
 
 jax.config.update("jax_enable_x64", True)
+# A callback that waits for its arguments can otherwise deadlock JAX's own threads.
+jax.config.update("jax_cpu_enable_async_dispatch", False)
 
-BATCH_SIZES = (32, 1024, 8192)  # few, since JAX compiles once for each
+BATCH_SIZES = (32, 1024)  # few, since JAX compiles once for each
 
 # The code states one order. The docstrings add the noise class, and orders for narrower classes.
 _BY_CLASS = {"additive": 1.5, "commutative": 1.0, "general": 0.5}

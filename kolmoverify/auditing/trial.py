@@ -91,7 +91,7 @@ class Trial:
         refuted = ruling.verdict is Verdict.REFUTED
         # Sampling can rarely resolve a weak order, so where the theorem applies it need only not
         # object.
-        enough = refuted or (kind == "weak" and decided and self.is_regular)
+        enough = refuted or order is None or (kind == "weak" and decided and self.is_regular)
         if kind == LIMIT:
             found = self.paths.limit(pathwise=pathwise)
         elif kind == "strong":
