@@ -17,6 +17,7 @@ from kolmoverify.schemes import Scheme, scheme, theta_method
 from kolmoverify.sde import SDE
 from kolmoverify.simulation import (
     PathFunctional,
+    affine_flows,
     asian,
     barrier,
     lookback,
@@ -44,6 +45,7 @@ __all__ = [
     "Thesis",
     "TrainingError",
     "Verdict",
+    "affine_flows",
     "asian",
     "audit",
     "audit_sampler",

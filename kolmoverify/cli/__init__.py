@@ -2,10 +2,10 @@
 
 import typer
 
-from kolmoverify.cli import checking, learning
+from kolmoverify.cli import checking, learning, sizing
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
-for command in (checking.audit, learning.train, learning.predict):
+for command in (checking.verify, checking.audit, learning.train, learning.predict, sizing.samples):
     app.command()(command)
 
 

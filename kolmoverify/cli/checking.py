@@ -17,6 +17,31 @@ Folder = Annotated[
 ]
 
 
+def verify(
+    claims: Annotated[
+        list[str] | None, Argument(help="Claims or studies.", show_default="all")
+    ] = None,
+    list_them: Annotated[bool, Option("--list", help="Only list the claims.")] = False,
+    seed: Seed = 0,
+    out: Folder = None,
+) -> None:
+    """Check the claims of Berner's thesis and of the slides by Berner, Grohs and Jentzen."""
+
+    def work() -> int:
+        from kolmoverify.report import publish
+        from kolmoverify.studies import catalogue
+
+        if not list_them:
+            return publish(
+                lambda: catalogue.verify(claims or (), seed=seed), out or Path("reports", "verify")
+            )
+        for name, study in catalogue.STUDIES.items():
+            print(name, *(f"  {claim.name:34}{claim.source}" for claim in study.claims), sep="\n")
+        return 0
+
+    exits.run(work)
+
+
 def audit(
     target: Annotated[
         str,

@@ -14,6 +14,7 @@ class Role(StrEnum):
     """A false variant, which the same check must refute."""
     NOTE = "note"
     """Informs, and never decides."""
+    NOT_RUN = "not-run"
     ERRATUM = "erratum"
     """A statement as its source prints it. It is expected to be refuted."""
 
@@ -87,13 +88,13 @@ class Finding:
         """What this finding does to its report. A control that survives shows a blunt check."""
         if self.role is Role.CLAIM:
             return self.verdict
-        if self.role is Role.NOTE:
+        if self.role in (Role.NOTE, Role.NOT_RUN):
             return None
         return Verdict.HOLDS if self.verdict is Verdict.REFUTED else Verdict.INCONCLUSIVE
 
     @property
     def label(self) -> str:
-        verdict = "measured" if self.verdict is None else str(self.verdict)
+        verdict = str(self.verdict or ("not run" if self.role is Role.NOT_RUN else "noted"))
         expected = {Role.CONTROL: "refuted, as it must be", Role.ERRATUM: "wrong as printed"}
         return expected.get(self.role, verdict) if self.outcome is Verdict.HOLDS else verdict
 

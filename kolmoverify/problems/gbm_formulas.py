@@ -7,7 +7,7 @@ Gaussian moment raised to the number of steps. The differences cancel badly, hen
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,33 +92,37 @@ class GBMFormulas:
         ]
         return float(mp.root(abs(mp.fsum(terms)), p))
 
-    def _with_coarse(self, fine_power: int, coarse_power: int, steps: int) -> Any:
-        """E[fine^i coarse^j], where the coarse path takes steps / 2 steps."""
-        h = mp.mpf(self.T) / steps
-        fine, coarse = (
-            _power(self._factor(h), fine_power),
-            _power(self._factor(2 * h), coarse_power),
-        )
-        weighted = [_mean(fine, h, k) for k in range(len(coarse))]
-        one_step = mp.fsum(
-            c * math.comb(n, k) * weighted[k] * weighted[n - k]
-            for n, c in enumerate(coarse)
-            for k in range(n + 1)
-        )
-        return mp.mpf(self.x0) ** (fine_power + coarse_power) * one_step ** (steps // 2)
+    def label_error(self, payoff: Sequence[float], steps: int) -> float:
+        """The mean squared distance between the payoffs of the solution and of the scheme."""
+        mixed = functools.partial(self._with_exact, steps=steps)
+        return float(self._square_distance(payoff, None, steps, mixed))
 
-    def level_variance(self, payoff: Sequence[float], steps: int) -> float:
+    def _with_coarse(self, fine_power: int, coarse_power: int, steps: int, ratio: int) -> Any:
+        """E[fine^i coarse^j], where one coarse step spans `ratio` fine ones."""
+        h = mp.mpf(self.T) / steps
+        coarse = _power(self._factor(ratio * h), coarse_power)
+        fine = _power(self._factor(h), fine_power)
+        # The moments of a sum of independent increments multiply as exponential series.
+        series = [_mean(fine, h, k) / math.factorial(k) for k in range(len(coarse))]
+        summed = _power(series, ratio)
+        one_step = mp.fsum(c * math.factorial(n) * summed[n] for n, c in enumerate(coarse))
+        return mp.mpf(self.x0) ** (fine_power + coarse_power) * one_step ** (steps // ratio)
+
+    def level_variance(self, payoff: Sequence[float], steps: int, ratio: int = 2) -> float:
         """The variance of payoff(fine) - payoff(coarse) on one Brownian path."""
+        mixed = functools.partial(self._with_coarse, steps=steps, ratio=ratio)
+        mean = self._expectation(payoff, steps) - self._expectation(payoff, steps // ratio)
+        return float(self._square_distance(payoff, steps, steps // ratio, mixed) - mean**2)
+
+    def _square_distance(
+        self,
+        payoff: Sequence[float],
+        first: int | None,
+        second: int,
+        mixed: Callable[[int, int], Any],
+    ) -> Any:
         terms = [(power, mp.mpf(c)) for power, c in enumerate(payoff) if c]
-        square = mp.fsum(
-            a
-            * b
-            * (
-                self._moment(i + j, steps)
-                + self._moment(i + j, steps // 2)
-                - 2 * self._with_coarse(i, j, steps)
-            )
+        return mp.fsum(
+            a * b * (self._moment(i + j, first) + self._moment(i + j, second) - 2 * mixed(i, j))
             for (i, a), (j, b) in itertools.product(terms, repeat=2)
         )
-        mean = self._expectation(payoff, steps) - self._expectation(payoff, steps // 2)
-        return float(square - mean**2)

@@ -1,5 +1,6 @@
 """Step coupled paths in blocks, on any device."""
 
+from kolmoverify.simulation.flows import affine_flows
 from kolmoverify.simulation.functionals import PathFunctional, asian, barrier, lookback
 from kolmoverify.simulation.paths import simulate, simulate_coupled
 from kolmoverify.simulation.setup import Setup
@@ -14,6 +15,7 @@ __all__ = [
     "Stepper",
     "Sweep",
     "Track",
+    "affine_flows",
     "asian",
     "barrier",
     "lookback",

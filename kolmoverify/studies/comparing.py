@@ -3,8 +3,16 @@
 from typing import Any
 
 import numpy as np
+import torch
 
-from kolmoverify.evidence import RATE_PER_CHECK, Interval, Jackknife, Judgement, Verdict
+from kolmoverify.evidence import (
+    RATE_PER_CHECK,
+    GroupedMeans,
+    Interval,
+    Jackknife,
+    Judgement,
+    Verdict,
+)
 
 SKEW_ALLOWANCE = 1.25  # on the normal bound: errors and variances are skewed statistics
 
@@ -92,3 +100,15 @@ def grows_like(values: Any, model: Any, factor: float = 2.0) -> Judgement:
 
 def settled(true: object, reason: str) -> Judgement:
     return Judgement(Verdict.of(true), reason)
+
+
+def sample_mean(values: Any) -> Jackknife:
+    """Over the last axis, whose entries are independent."""
+    means = GroupedMeans()
+    means.add(torch.as_tensor(values), 0)
+    return means.means
+
+
+def is_positive(measured: Jackknife, reason: str) -> Judgement:
+    interval = Interval.around(-measured.value, SKEW_ALLOWANCE * measured.radius())
+    return Judgement(interval.at_most(0.0), reason)

@@ -45,6 +45,11 @@ def note(statement: str, reason: str, basis: Basis = Basis.EXACT, **evidence: An
     return Finding("", statement, None, reason, Role.NOTE, basis, **evidence)
 
 
+def not_run(statement: str, command: str) -> Finding:
+    reason = f"It takes a training of full size. Run: {command}"
+    return Finding("", statement, None, reason, Role.NOT_RUN, Basis.EXAMPLES)
+
+
 @dataclass(frozen=True)
 class Claim:
     name: str
@@ -57,7 +62,7 @@ class Claim:
         for finding in self.check(seed):
             seen[finding.role] += 1
             is_first = finding.role is Role.CLAIM and seen[finding.role] == 1
-            name = self.name if is_first else f"{self.name}-{finding.role}-{seen[finding.role]}"
+            name = self.name if is_first else f"{self.name}.{finding.role}{seen[finding.role]}"
             source = self.source if is_first or finding.role is Role.ERRATUM else ""
             yield replace(
                 finding,

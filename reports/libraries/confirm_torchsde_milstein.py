@@ -24,6 +24,6 @@ errors = []
 for steps in (64, 1024):
     x = torchsde.sdeint(Rotation(), x0, [0.0, 1.0], motion, "milstein", dt=1 / steps)[-1]
     errors.append((x - exact).square().sum(1).mean().sqrt())
-slope = float((errors[0] / errors[1]).log2() / 4)
+slope = (errors[0] / errors[1]).log2().item() / 4
 print(f"errors {errors[0]:.3g} and {errors[1]:.3g}: order {slope:.2f}, claimed 1")
 assert slope < 0.75

@@ -25,6 +25,6 @@ for steps in (256, 4096):
     options = {"dt": 1 / steps, "options": {"grad_free": True}}
     x = torchsde.sdeint(HyperbolicSine(), x0, [0.0, 1.0], motion, "milstein", **options)[-1]
     errors.append((x - motion(0.0, 1.0).sinh()).square().mean().sqrt())
-slope = float((errors[0] / errors[1]).log2() / 4)
+slope = (errors[0] / errors[1]).log2().item() / 4
 print(f"errors {errors[0]:.3g} and {errors[1]:.3g}: order {slope:.2f}, claimed 1")
 assert slope < 0.75
