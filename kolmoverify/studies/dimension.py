@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from kolmoverify.studies.study import Study, claim, control, note, slides
 STUDY = Study("dimension", "Growth with the dimension")
 DIMS = np.array([1, 2, 5, 10, 20, 50, 100])
 EXAMPLES, SAMPLED = Basis.EXAMPLES, Basis.SAMPLING
-TRAINED_DIMS, TRAINED_STEPS = np.array([1, 3, 10, 30, 100]), 240
+TRAINED_DIMS, TRAINED_STEPS, TRAINED_ERROR = np.array([1, 3, 10, 30, 100]), 168, 0.02
 
 
 def polynomial(x: Any, values: Any, degree: float) -> Judgement:
@@ -199,27 +200,32 @@ def learning_without_the_curse(seed: int) -> Iterator[Finding]:
 )
 def training_without_the_curse(seed: int) -> Iterator[Finding]:
     dims, steps = TRAINED_DIMS, []
-    solutions = [solve(pdes.rainbow(int(d)), steps=TRAINED_STEPS, seed=seed) for d in dims]
+    # On the unit cube u flattens as d grows. A box of side sqrt(d) keeps the task as hard.
+    puts = [
+        replace(pdes.capped_put(int(d)), low=(1 - d**0.5) / 2, high=(1 + d**0.5) / 2) for d in dims
+    ]
+    solutions = [solve(put, steps=TRAINED_STEPS, seed=seed) for put in puts]
     errors = [solution.record.history[-1]["mse"] ** 0.5 for solution in solutions]
     constants = [solution.error.constant for solution in solutions]
     sizes = [sum(weights.numel() for weights in solution.parameters()) for solution in solutions]
-    for solution, constant in zip(solutions, constants, strict=True):
-        # Relative, since u flattens as d grows. A step has the same number of points for every d.
+    for solution in solutions:
+        # A step has the same number of points for every d.
         steps += [
-            row["step"] for row in solution.record.history if row["mse"] ** 0.5 <= constant / 2
+            row["step"] for row in solution.record.history if row["mse"] ** 0.5 <= TRAINED_ERROR
         ][:1]
     growth = polynomial(dims, steps, 2) if len(steps) == len(dims) else None
     if growth is None or growth.verdict is not Verdict.HOLDS:
         growth = Judgement(Verdict.INCONCLUSIVE, "Training did not show it within its budget.")
     series = (Series("trained", dims, errors), Series("best constant", dims, constants))
     plot = Plot(
-        f"The default trainer on the rainbow, {TRAINED_STEPS} steps",
+        f"The default trainer on the capped put, {TRAINED_STEPS} steps",
         "dimension",
         "RMS error",
         series,
     )
     statement = (
-        "On the rainbow, the samples that halve the best constant's error grow at most like d^2"
+        f"For the capped put, the samples that train to an error of {TRAINED_ERROR} grow at most "
+        "like d^2"
     )
     yield claim(
         statement,

@@ -115,7 +115,7 @@ def descent(reach, share, K, start):
 
 
 def averaging(factor, dim, width, spread):
-    """The error of the averaging network is the labels' variance over the width, here at its worst."""
+    """The averaging network's error is the labels' variance over the width, at its worst."""
     z = torch.special.ndtri(torch.linspace(0.0005, 0.9995, 1000, dtype=torch.float64))[:, None]
     payoff = networks.capped_put(torch.full((dim,), 1 / dim), 1.0)
     return float(
