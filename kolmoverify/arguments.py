@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Collection
 from typing import Any
 
+import psutil
 import torch
 
 from kolmoverify.errors import InputError
@@ -85,6 +86,20 @@ def device(value: Any) -> torch.device:
             "pass device='cpu', or install a CUDA build of torch on a machine with a GPU."
         )
     return chosen
+
+
+def fits_in_memory(what: str, size: float, place: torch.device, remedy: str) -> None:
+    """Refuse `size` bytes now, since the system may promise them and kill us later."""
+    if size > 2**28:
+        free = (
+            psutil.virtual_memory().available
+            if place.type == "cpu"
+            else torch.cuda.mem_get_info(place)[0]
+        )
+        if size > free:
+            raise InputError(
+                f"{what} needs {size / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free: {remedy}."
+            )
 
 
 def returned(name: str, value: Any, shape: tuple[int, ...], meaning: str, x: torch.Tensor) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from kolmoverify import arguments, problems, progress, schemes
 from kolmoverify.auditing import adoption, hygiene
 from kolmoverify.auditing.battery import as_problem, cases_for
@@ -90,7 +92,9 @@ def audit(
     effort = PATH_BY_PATH if scheme.path_by_path else Effort()
     trials: list[Trial] = []
     rulings: dict[str, list[Ruling]] = {kind: [] for kind in KINDS}
-    with progress.task(f"Auditing {scheme.name}") as show:
+    # Seeded, so that a step which draws from torch's own generator can be replayed too.
+    with progress.task(f"Auditing {scheme.name}") as show, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
         for number, case in enumerate(cases):
             trials.append(trial := Trial(scheme, case, seed, number, effort, device))
             _check_covered(trial)

@@ -49,8 +49,8 @@ def mean_square_stability(scheme: Scheme) -> Finding:
         growth.append(
             weights[-1] @ (moved.detach()[:, 0] / SMALL).view(-1, len(DRIFTS)).numpy() ** 2
         )
-    stable = np.array(growth) < 1
-    without_noise = DRIFTS[~stable[0]].max(initial=-np.inf)
+    stable = np.array(growth) <= 1 + 1e-9
+    without_noise = DRIFTS[~stable[0]].max(initial=-np.inf) + DRIFTS[1] - DRIFTS[0]
     reach = (
         f"down to lambda h = {without_noise:.3g}"
         if np.isfinite(without_noise)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kolmoverify.auditing.convergence import Bench, Convergence
 from kolmoverify.evidence import ErrorCurve, Judgement, Verdict, quantile
-from kolmoverify.evidence.rates import BLOW_UP, LEAST_LEVELS, REFERENCE, ROUNDING
+from kolmoverify.evidence.rates import BLOW_UP, LEAST_LEVELS, REFERENCE, ROUNDING, SAMPLING
 from kolmoverify.simulation import Sweep, Track
 
 PILOT_STEPS, PILOT_PATHS = 64, 64
@@ -59,6 +59,8 @@ class WholePaths:
     def limit(self, *, pathwise: bool) -> Judgement:
         """Whether the scheme approaches the truth: path by path, or else at least in law."""
         run = self._against_truth
+        if SAMPLING in run.strong().floors and self.effort.most > 1:
+            run.add(3 * run.paths)
         errors = run.strong()
         if errors.floors[-1] == BLOW_UP:
             count = f"{run.blown_up[-1]:,} of {run.paths:,} paths"

@@ -46,13 +46,25 @@ def write_report(report: Report, folder: str | Path, command: str = "") -> Path:
         "report.json": json.dumps(as_json(report) | run, allow_nan=False) + "\n",
     }
     files = {_picture_name(*key): png for key, png in pictures.items()}
+    stale = _earlier_pictures(folder) - set(files)
     files |= {name: text.encode() for name, text in texts.items()}
     with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as staging:
         for name, content in files.items():
             Path(staging, name).write_bytes(content)
         for name in files:
             Path(staging, name).replace(folder / name)
+    for name in stale:
+        (folder / name).unlink(missing_ok=True)
     return folder / "report.html"
+
+
+def _earlier_pictures(folder: Path) -> set[str]:
+    """Those of the report that is being replaced. Any other file in the folder is the user's."""
+    try:
+        findings = json.loads((folder / "report.json").read_bytes())["findings"]
+        return {_picture_name(f["name"], n) for f in findings for n in range(len(f["plots"]))}
+    except (OSError, ValueError, KeyError, TypeError):
+        return set()
 
 
 def as_json(report: Report) -> dict[str, Any]:

@@ -91,8 +91,10 @@ def _points(axes: Axes, series: Series, colour: str, marker: str, log: bool) -> 
     if series.low:
         low = np.maximum(series.low, y / 10) if log else np.array(series.low)
         axes.vlines(x[shown], low[shown], np.array(series.high)[shown], color=colour, lw=1)
-    axes.plot(x[shown & ~used], y[shown & ~used], marker, color=colour, mfc="white", ms=5)
-    return axes.plot(x[shown & used], y[shown & used], marker, color=colour, ms=4.5)[0]
+    # The first series is the subject, so it stays on top of any that coincide with it.
+    look: dict[str, Any] = {"color": colour, "zorder": 3 - len(axes.lines) / 100}
+    axes.plot(x[shown & ~used], y[shown & ~used], marker, mfc="white", ms=5, **look)
+    return axes.plot(x[shown & used], y[shown & used], marker, ms=4.5, **look)[0]
 
 
 def _label(axes: Axes, plot: Plot) -> None:

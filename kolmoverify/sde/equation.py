@@ -16,6 +16,8 @@ Time: TypeAlias = Any
 """A float or a zero-dimensional tensor. The stepping loop always passes a tensor."""
 Coefficient: TypeAlias = Callable[[Time, Tensor], Tensor]
 
+MAX_DIM = 10**6
+
 
 class SDE:
     """A stochastic differential equation in `dim` dimensions.
@@ -46,7 +48,7 @@ class SDE:
         self.given_drift: Coefficient = arguments.function("drift", drift, "(t, x)")
         self.given_diffusion: Coefficient = arguments.function("diffusion", diffusion, "(t, x)")
         self.given_calculus = self.calculus = arguments.choice("calculus", calculus, CALCULI)
-        self.dim = arguments.count("dim", dim)
+        self.dim = arguments.count("dim", dim, most=MAX_DIM)
         self.mixing = None if correlation is None else correlation_factor(correlation)
         self.stated_noise = noise and arguments.choice("noise", noise, NOISE_CLASSES)
         self.structure = Structure()

@@ -1,5 +1,6 @@
 """`simulate` and `simulate_coupled`: end points and trajectories."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -99,7 +100,13 @@ def _run(
     sweep = Sweep(tracks, setup.x0, setup.T, arguments.seed(seed))
     record = save_at is not None
     saved = [_grid_steps(save_at if record else [setup.T], setup, track.steps) for track in tracks]
-    out = setup.x0.new_empty(len(tracks), paths, len(saved[0][0]), setup.sde.dim)
+    shape = (len(tracks), paths, len(saved[0][0]), setup.sde.dim)
+    size, remedy = (
+        math.prod(shape) * setup.x0.itemsize,
+        "save fewer times, or take the paths in pieces with first_path=",
+    )
+    arguments.fits_in_memory(f"the result for paths={paths:,}", size, setup.x0.device, remedy)
+    out = setup.x0.new_empty(shape)
     for number, (steps, slots) in enumerate(saved):
         out[number][:, slots[steps == 0]] = setup.x0[:, None]
     blown_up = 0

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kolmoverify import arguments
 from kolmoverify.errors import InputError
 from kolmoverify.fusion import LANES, padded, threads_repay
 from kolmoverify.noise import (
@@ -78,6 +79,14 @@ class Sweep:
         noise_width = sum(math.prod(shape_of(n, self.noise_dim)) for n in self.needs(self.finest))
         if noise_width * self.finest > MAX_NORMALS_PER_PATH:
             raise InputError(f"steps={self.finest:,} needs over 2^34 normals per path: take fewer.")
+        # The least chunk, and about as much again in each of a few temporaries.
+        least = 8 * LANES * 4 * noise_width * self.x0.itemsize
+        arguments.fits_in_memory(
+            f"noise of {noise_width:,} numbers per step",
+            least,
+            self.x0.device,
+            "choose a scheme without areas",
+        )
         entries = CHUNK_ENTRIES[self.x0.device.type] // max(noise_width, self.x0.shape[1])
         least_steps = FUSED_CHUNK_STEPS if all(fused) else EAGER_CHUNK_STEPS
         # One fused track that needs only dW makes it as it goes, so it holds no noise at all.

@@ -150,6 +150,7 @@ def scales_noise(sde, t, x, h, noise):
         ({"steps": 0}, "steps=0"),
         ({"steps": 2.5}, "steps=2.5"),
         ({"paths": -1}, "paths=-1"),
+        ({"paths": 10**12}, "GB are free"),
         ({"seed": -1}, "seed=-1"),
         ({"x0": [1.0, 2.0]}, r"x0 has shape \(2,\)"),
         ({"x0": [math.nan]}, "x0 holds nan"),
