@@ -40,7 +40,7 @@ def row(library: str, name: str) -> dict[str, object]:
     else:
         report = kv.audit(subject, notes=False, stop_early=subject.path_by_path)
         claimed, reason = claims(subject), report.reason
-    script = f"confirm_{library}_{name.replace('-', '_').lower()}.py"
+    script = f"confirm_{library}_{name.removesuffix('-space-time').replace('-', '_').lower()}.py"
     confirmed = f"[script]({script})" if (REPORTS / "libraries" / script).exists() else ""
     print(
         subject.name,

@@ -32,7 +32,10 @@ def hardware(device: str = "cpu") -> str:
     cpu = next(
         (line.split(": ")[1] for line in lines if "model name" in line), platform.processor()
     )
-    machine = f"{os.cpu_count()} cores of {cpu} ({torch.backends.cpu.get_cpu_capability()})"
+    machine = (
+        f"{torch.get_num_threads()} of {os.cpu_count()} cores of {cpu} "
+        f"({torch.backends.cpu.get_cpu_capability()})"
+    )
     return machine if device == "cpu" else f"{torch.cuda.get_device_name(device)}, with {machine}"
 
 

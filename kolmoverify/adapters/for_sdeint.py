@@ -1,5 +1,6 @@
 """sdeint's solvers and area samplers. Its orders are those that its documentation states."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable
@@ -104,9 +105,14 @@ def _two_step(name: str) -> Scheme:
         times = np.linspace(kept[0][0], float(t + h), len(kept) + 1)
         dW, J = (torch.stack([step[part] for step in kept], dim=1).numpy() for part in (1, 2))
         drift, diffusion = _at_one_point(sde.drift, x), _at_one_point(sde.diffusion, x)
-        paths = zip(x.numpy(), dW, J, strict=True)
-        ends = [sdeint.stratKP2iS(drift, diffusion, y0, times, dW=w, J=j)[-1] for y0, w, j in paths]
-        return torch.tensor(np.array(ends)), kept
+        ends = np.full(x.shape, np.nan)
+        for path, y0 in enumerate(x.numpy()):
+            # Where its solver gives up, the path counts as blown up.
+            with contextlib.suppress(RuntimeError):
+                ends[path] = sdeint.stratKP2iS(drift, diffusion, y0, times, dW=dW[path], J=J[path])[
+                    -1
+                ]
+        return torch.from_numpy(ends), kept
 
     declared = scheme(
         step,

@@ -22,7 +22,7 @@ from kolmoverify.schemes.definition import Order
 from kolmoverify.sde import NOISE_CLASSES
 
 KINDS = (LIMIT, "strong", "weak")
-PATH_BY_PATH = Effort(paths=128, weak_paths=128, levels=5, most=1)
+PATH_BY_PATH = Effort(paths=1024, levels=5, most=1)
 
 
 @dataclass(frozen=True, repr=False)

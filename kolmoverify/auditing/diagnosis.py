@@ -61,7 +61,7 @@ def _wrong_term(
     measured = 0.0 if abs(measured) <= noise[at] + 1e-6 * abs(needed) else measured
     values = f"measured {measured:.4g}, required {needed:.4g}"
     if needed and _matches(excess, required * (measured / needed - 1)):
-        how = f"{measured / needed:.3g} times what it must be" if measured else "missing"
+        how = f"{measured / needed:.5g} times what it must be" if measured else "missing"
     else:
         how = "wrong" if required.any() else "present, and must not be"
     state = ", ".join(f"{value:.3g}" for value in condition.site.x[at[0]].tolist())

@@ -21,7 +21,7 @@ from kolmoverify.simulation import Sweep, Track, scalar
 
 ROOTS = 2.0 ** -np.arange(1, 12)  # sqrt(h), in the problem's own unit of time
 POINTS, PILOT_STEPS, PILOT_STOPS = 3, 8, (2, 6)
-MOST_DIM, MOST_NODES = 8, 30_000
+MOST_DIM, MOST_NODES = 8, 50_000
 HIGHEST_WEAK = 2.0
 PATHWISE, MEAN, MOMENTS = "pathwise", "mean", "moments"
 
@@ -83,7 +83,7 @@ class Conditions:
             return self.obstacle
         if order > self.highest:
             return f"it covers orders up to {self.highest:g}"
-        return "the step is not smooth or not precise enough in h and the noise"
+        return "the step is not smooth or not precise enough (for coin flips, use needs=)"
 
     @property
     def attained(self) -> float:
@@ -99,18 +99,17 @@ def one_step_conditions(bench: Bench, obstacle: str = "") -> dict[str, Condition
     sde, scheme = bench.setup.sde, bench.stepper.scheme
     if scheme.init is not None:
         obstacle = "the scheme carries state from step to step"
-    elif (
-        sde.dim > MOST_DIM
-        or quadrature.rule_size(scheme.needs, sde.structure.noise_dim) > MOST_NODES
-    ):
-        obstacle = "the equation has too many dimensions or noises"
+    m = sde.structure.noise_dim
+    reads = bench.stepper.inputs if obstacle or m > MOST_DIM else _inputs_read(bench)
+    if max(sde.dim, m) > MOST_DIM or quadrature.rule_size(reads, m) > MOST_NODES:
+        obstacle = obstacle or "the equation has too many dimensions or noises"
     try:
         sites = [] if obstacle else list(_sites(bench))
     except NotSmooth as reason:
         obstacle = str(reason)
     if obstacle:
         return {kind: Conditions(obstacle=obstacle) for kind in ("strong", "weak")}
-    found = [condition for site in sites for condition in _conditions(bench, site)]
+    found = [condition for site in sites for condition in _conditions(bench, site, reads)]
     commutes = "commutative" in sde.structure.classes
     strong = [
         c for c in found if c.kind == MEAN or (c.kind == PATHWISE and (commutes or c.halves < 3))
@@ -119,6 +118,19 @@ def one_step_conditions(bench: Bench, obstacle: str = "") -> dict[str, Condition
         "strong": Conditions(tuple(strong), 1.5 if commutes else 1.0),
         "weak": Conditions(tuple(c for c in found if c.kind != PATHWISE), HIGHEST_WEAK),
     }
+
+
+def _inputs_read(bench: Bench) -> tuple[str, ...]:
+    """A scheme on discrete variables may ignore dW, which then needs no nodes."""
+    stepper, setup = bench.stepper, bench.setup
+    h = setup.T / PILOT_STEPS
+    inputs = quadrature.sample(stepper.inputs, setup.sde.structure.noise_dim).increments(h)
+    x = setup.x0 + inputs["dW"][:, :1] * setup.x0.abs().clamp(max=1) / 8
+    moves = [
+        stepper.step(scalar(h), scalar(h), stepper.start(x), {**inputs, "dW": dW}).x
+        for dW in (inputs["dW"], 0 * inputs["dW"])
+    ]
+    return stepper.scheme.needs if torch.equal(*moves) else stepper.inputs
 
 
 def _sites(bench: Bench) -> Iterator[Site]:
@@ -152,9 +164,9 @@ def _units(expansion: Expansion, span: float) -> tuple[float, np.ndarray]:
     return time, moves(time)
 
 
-def _conditions(bench: Bench, site: Site) -> Iterator[Condition]:
+def _conditions(bench: Bench, site: Site, reads: tuple[str, ...]) -> Iterator[Condition]:
     needs, m = bench.stepper.scheme.needs, bench.setup.sde.structure.noise_dim
-    sample, (grid, weights) = quadrature.sample(needs, m), quadrature.rule(needs, m)
+    sample, (grid, weights) = quadrature.sample(needs, m), quadrature.rule(reads, m)
     d = site.x.shape[1]
     mixed = np.random.RandomState(0).uniform(-1, 1, (2 if d > 1 else 0, d)) / d**0.5
     directions = np.vstack([np.eye(d), mixed])

@@ -85,7 +85,7 @@ def _diagnosis(name: str, refuting: list[Ruling]) -> Diagnosis:
             "One step is right near the start, so look where the step clips, reflects or branches."
         )
     else:
-        causes.append(f"One step cannot name the term: it {ruling.local}.")
+        causes.append(f"One step {ruling.local}, so it names no term.")
     reason = ruling.paths.reason.removesuffix(".")
     return Diagnosis(trial.name, finding=f"whole paths fail. {reason}", causes=tuple(causes))
 

@@ -16,10 +16,14 @@ from kolmoverify.noise import NEEDS, Increments, wedge
 
 LEVELS = (4, 5)
 """Two sparse grids, exact up to degrees 7 and 9. They disagree where the step is no polynomial."""
+SPACINGS, REACH = (0.039, 0.03), 8.5
+"""Along dW_1 each grid is refined to a dense midpoint rule, which sees a kink or a clipped tail."""
 SAMPLE_SIZE = 96
-FARTHEST = 4.5  # standard deviations: the sample reaches tails that the grids do not
+FARTHEST = 4.5  # standard deviations
 
-NORMAL, LOGISTIC, SIGN, THREE = "normal", "logistic", "sign", "three"
+NORMAL, LOGISTIC, SIGN, THREE, UNREAD = "normal", "logistic", "sign", "three", "unread"
+# The Gauss rules of two and three nodes are these discrete laws themselves.
+_OUTCOMES = {UNREAD: 1, SIGN: 2, THREE: 3}
 # A is wedge(H, dW) plus the area of the Brownian bridge, which is logistic and not normal.
 _LAWS = {"A": LOGISTIC, "two_point": SIGN, "V": SIGN, "three_point": THREE}
 
@@ -66,23 +70,25 @@ def sample(needs: Collection[str], noise_dim: int) -> Nodes:
     return Nodes(names, noise_dim, values)
 
 
-def rule_size(needs: Collection[str], noise_dim: int) -> int:
+def rule_size(reads: Collection[str], noise_dim: int) -> int:
     """An upper bound on the nodes of `rule`, without building it."""
-    laws = _laws(_names(needs), noise_dim)
-    continuous = laws.count(NORMAL) + laws.count(LOGISTIC)
+    laws = _laws(reads, noise_dim)
+    continuous = sum(law not in _OUTCOMES for law in laws)
     sparse = math.comb(2 * continuous + LEVELS[-1] - 1, LEVELS[-1] - 1)
-    return sparse * 2 ** laws.count(SIGN) * 3 ** laws.count(THREE)
+    sparse += sum(int(2 * REACH / spacing) for spacing in SPACINGS) if continuous else 0
+    return sparse * math.prod(_OUTCOMES.get(law, 1) for law in laws)
 
 
-def rule(needs: Collection[str], noise_dim: int) -> tuple[Nodes, np.ndarray]:
-    """Nodes, and one row of weights per level. Discrete inputs are enumerated in full."""
-    names = _names(needs)
-    values, weights = _rule(_laws(names, noise_dim))
-    return Nodes(names, noise_dim, values), weights
+def rule(reads: Collection[str], noise_dim: int) -> tuple[Nodes, np.ndarray]:
+    """Nodes for the inputs that a step reads, and one row of weights per level. Discrete inputs
+    are enumerated in full."""
+    values, weights = _rule(_laws(reads, noise_dim))
+    return Nodes(_names(reads), noise_dim, values), weights
 
 
-def _laws(names: Sequence[str], m: int) -> tuple[str, ...]:
-    return tuple(_LAWS.get(name, NORMAL) for name in names for _ in range(_width(name, m)))
+def _laws(reads: Collection[str], m: int) -> tuple[str, ...]:
+    laws = _LAWS if {"dW", "A"} & set(reads) else _LAWS | {"dW": UNREAD}
+    return tuple(laws.get(name, NORMAL) for name in _names(reads) for _ in range(_width(name, m)))
 
 
 @functools.cache
@@ -97,11 +103,10 @@ def _gauss(law: str, size: int) -> list[tuple[float, float]]:
 
 @functools.cache
 def _rule(laws: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray]:
-    smooth = [i for i, law in enumerate(laws) if law in (NORMAL, LOGISTIC)]
+    smooth = [i for i, law in enumerate(laws) if law not in _OUTCOMES]
     discrete = [i for i in range(len(laws)) if i not in smooth]
-    grid = _sparse_grids([laws[i] for i in smooth])
-    # The Gauss rules of two and three nodes are these discrete laws themselves.
-    cases = list(itertools.product(*(_gauss(NORMAL, 2 + (laws[i] == THREE)) for i in discrete)))
+    grid = _sparse_grids([laws[i] for i in smooth]) if smooth else {(): np.ones(len(LEVELS))}
+    cases = list(itertools.product(*(_gauss(NORMAL, _OUTCOMES[laws[i]]) for i in discrete)))
     values = np.empty((len(cases), len(grid), len(laws)))
     values[..., smooth] = list(grid)
     values[..., discrete] = np.array([[[node for node, _ in case]] for case in cases])
@@ -122,4 +127,10 @@ def _sparse_grids(laws: Sequence[str]) -> dict[tuple[float, ...], np.ndarray]:
             for point in itertools.product(*rules):
                 nodes, weights = zip(*point, strict=True)
                 grid[nodes] += factors * math.prod(weights)
+    for level, spacing, only in zip(LEVELS, SPACINGS, np.eye(len(LEVELS)), strict=True):
+        dense = spacing * (np.arange(-int(REACH / spacing), int(REACH / spacing)) + 0.5)
+        density = np.exp(-(dense**2) / 2)
+        replaced = [(node, -weight) for node, weight in _gauss(NORMAL, level)]
+        for node, weight in [*zip(dense, density / density.sum(), strict=True), *replaced]:
+            grid[(node, *[0.0] * (n - 1))] += only * weight
     return grid

@@ -91,7 +91,10 @@ class Trial:
         refuted = ruling.verdict is Verdict.REFUTED
         # Sampling can rarely resolve a weak order, so where the theorem applies it need only not
         # object.
-        enough = refuted or order is None or (kind == "weak" and decided and self.is_regular)
+        excused = not (refuted or order is None or self.scheme.models or self.is_regular)
+        enough = (
+            refuted or excused or order is None or (kind == "weak" and decided and self.is_regular)
+        )
         if kind == LIMIT:
             found = self.paths.limit(pathwise=pathwise)
         elif kind == "strong":
@@ -102,7 +105,6 @@ class Trial:
             return replace(ruling, paths=found)
         objects = found.verdict is Verdict.REFUTED
         verdict = ruling.verdict if enough and not objects else found.verdict
-        excused = not (refuted or self.scheme.models or self.is_regular)
         return replace(ruling, verdict=verdict, paths=found, informs=excused)
 
     def _weak_on_paths(self, order: float | None, *, insist: bool) -> Judgement:

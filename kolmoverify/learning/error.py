@@ -36,6 +36,8 @@ class Distance:
         return self.low > 0
 
     def __str__(self) -> str:
+        if math.isinf(self.high):
+            return "unknown"
         if self.resolved:
             return f"{self.estimate:.2g} in [{self.low:.2g}, {self.high:.2g}]"
         return f"at most {self.high:.2g}"
@@ -52,10 +54,16 @@ class Error(Distance):
     affine: float
 
     def __str__(self) -> str:
+        if math.isinf(self.high):
+            return "unknown, as the labels never varied or were not finite"
         return (
             f"{super().__str__()} (regression {self.regression}; time-step bias {self.bias}). "
             f"The best constant has {self.constant:.2g}, and the best affine fit {self.affine:.2g}"
         )
+
+
+_UNBOUNDED = Distance(math.inf, 0.0, math.inf)
+UNKNOWN = Error(math.inf, 0.0, math.inf, _UNBOUNDED, _UNBOUNDED, math.inf, math.inf)
 
 
 def error_tally(labels: Labels, steps: Sequence[int]) -> Tally:
@@ -68,6 +76,8 @@ def estimate_error(predict: Callable[[Tensor], Tensor], tally: Tally) -> Error:
     labels, mean, noise = tally.labels, tally.mean, tally.noise
     trained = len(mean) - (not labels.is_exact)
     values, values_noise = mean[:trained].sum(0), noise[:trained].sum(0)
+    if values.min() == values.max() and not noise.any():
+        return UNKNOWN  # a rarer outcome, of any size, may have been missed
     predicted = predict(tally.points)
     gap, step, step_noise = predicted - values, mean[trained:].sum(0), noise[trained:].sum(0)
     order = labels.weak_order

@@ -12,11 +12,12 @@ from kolmoverify.learning.family import Family, mirrored
 from kolmoverify.problems import Kolmogorov
 from kolmoverify.simulation import Block, Setup, Stepper, Sweep, Track
 
-# Work is counted in fused path-steps per coordinate. It is a model and not a clock, so that a
+# Work is counted in normals drawn. It is a model and not a clock, so that a
 # seed and a step count fix every choice.
 WORK_PER_SECOND = 1e9
 WORK_PER_LABEL = 10  # per input: copying the start, the payoff, the sums
-GRADIENT_WORK = 12  # an eager step and its backward pass
+WITH_BACKWARD_PASS = 3
+MOST_COMPILED_DIM = 128  # beyond it, compiling takes much of a usual budget
 MOST_ENTRIES = 2**21  # of the starting points that are held at once
 
 
@@ -62,17 +63,21 @@ class Labels:
         self.weak_order = chosen.order("weak", setup.sde.structure.classes) or 1.0
         self.scheme_name = "exact" if self.is_exact else chosen.name
         twins = [family.lifted(chosen), mirrored(family.lifted(chosen))][: 1 + antithetic]
-        self._steppers = [Stepper(setup.sde, twin, starts, 0.0, compile=True) for twin in twins]
+        self._steppers = [
+            Stepper(setup.sde, twin, starts, 0.0, compile=problem.sde.dim <= MOST_COMPILED_DIM)
+            for twin in twins
+        ]
         self._tracked = [
             Stepper(setup.sde, twin, starts, 0.0, differentiable=True) for twin in twins
         ]
-        self._width = max(problem.sde.dim, setup.sde.structure.noise_dim)
+        self._step_work = self._steppers[0].cost(family.end)
+        self._gradient_work = WITH_BACKWARD_PASS * self._tracked[0].cost(family.end)
         if not family.payoff(starts).isfinite().all():
             raise InputError("payoff is not finite on the box: guard it, or shrink the box.")
 
     def work(self, level: Level, *, gradients: bool = False) -> float:
         """Of one sample."""
-        per_path = sum(level) * self._width * (GRADIENT_WORK if gradients else 1)
+        per_path = sum(level) * (self._gradient_work if gradients else self._step_work)
         ends = (1 + bool(level.coarse)) * WORK_PER_LABEL * len(self.box.names)
         return len(self._steppers) * (per_path + ends)
 

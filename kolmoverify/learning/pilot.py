@@ -112,6 +112,8 @@ def _climb(labels: Labels, points: Tensor, per_level: float) -> list[_Rung]:
 
 def _is_settled(rung: _Rung) -> bool:
     size = float(rung.means.std())
+    if size == rung.variance == 0:  # perhaps too few steps to reach a rare payoff
+        return rung.steps >= LEAST_STEPS // 2
     small = rung.change <= LARGEST_CORRECTION / 2 * size + 2 * rung.change_noise
     return small and rung.change_variance <= rung.variance + size**2
 

@@ -113,8 +113,7 @@ class Solution(nn.Module):
         return (
             f"Solution of {record.problem}: {record.status} after {record.steps:,} steps and "
             f"{record.seconds:.1f} s.\nRMS error: {self.error}.\n"
-            f"Labels: {record.scheme}, with {', '.join(map(str, record.levels))} time "
-            f"steps{details}."
+            f"Labels: {record.scheme}; time steps: {', '.join(map(str, record.levels))}{details}."
         )
 
     def save(self, path: Any, *, overwrite: bool = False) -> None:

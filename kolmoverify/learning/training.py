@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kolmoverify.errors import InputError, TrainingError
 from kolmoverify.learning import storage
-from kolmoverify.learning.error import Distance, Error, error_tally, estimate_error
+from kolmoverify.learning.error import UNKNOWN, Error, error_tally, estimate_error
 from kolmoverify.learning.labels import WORK_PER_SECOND, Labels, Level, NotFinite, Stream
 from kolmoverify.learning.metrics import metrics
 from kolmoverify.learning.network import Perceptron
@@ -26,7 +26,6 @@ SECONDS_PER_STEP = 7e-3  # typical of the default recipe: it only sizes the pilo
 FIT_SHARE, ERROR_SHARE = 0.82, 0.16  # of a time budget
 RECORDS, SCORED_POINTS = 24, 256
 CHECKPOINT_SECONDS = 10.0
-UNKNOWN = Distance(math.inf, 0.0, math.inf)
 
 
 class Recipe(Protocol):
@@ -169,7 +168,7 @@ class Run:
         except NotFinite as cause:
             self._save()
             solution = self._solution(final=False)
-            solution.error = Error(math.inf, 0.0, math.inf, UNKNOWN, UNKNOWN, math.inf, math.inf)
+            solution.error = UNKNOWN
             solution.record = self._training(name, FAILED, self.elapsed)
             raise TrainingError(
                 f"training stopped at step {self.position.step}: {cause}.", solution

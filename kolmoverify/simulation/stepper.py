@@ -1,6 +1,7 @@
 """One scheme on one equation: its step, checked once, and run eagerly or fused."""
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +22,8 @@ from kolmoverify.simulation.numpy_steps import on_tensors
 # A cost model instead of a clock, so that the same call always takes the same route.
 SECONDS_PER_CALL = 8e-6
 SECONDS_PER_ENTRY = 3e-10
-COMPILE_SECONDS = 0.05
+COMPILE_SECONDS, COMPILE_SECONDS_PER_ENTRY = 0.05, 1e-3
+NODES_PER_NORMAL = 75
 
 logger = logging.getLogger("kolmoverify")
 
@@ -94,7 +96,11 @@ class Stepper:
         self._calls_per_step = self._calls_per_step or self._check(h)
         per_call = SECONDS_PER_CALL + SECONDS_PER_ENTRY * paths * self.sde.dim
         self._eager_seconds += steps * self._calls_per_step * per_call
-        repays = self._compile is None and self._eager_seconds > COMPILE_SECONDS
+        entries = self._calls_per_step * self.sde.dim
+        repays = (
+            self._compile is None
+            and self._eager_seconds > COMPILE_SECONDS + COMPILE_SECONDS_PER_ENTRY * entries
+        )
         if self._kernel(h) is None and (self._compile or repays):
             try:
                 kernel = self._fuse(h)
@@ -103,6 +109,15 @@ class Stepper:
                 logger.info("%s runs eagerly: %s", self.scheme.name, reason)
                 self._compile = False
         return self._kernel(h) is not None
+
+    def cost(self, h: float) -> float:
+        """Of one step of one path, in units of drawing one normal."""
+        normals = sum(
+            math.prod(shape_of(name, self.sde.structure.noise_dim)) for name in self.inputs
+        )
+        if self.plan(h, 0, 0):
+            return normals + max(k.launcher.size for k in self._kernels.values()) / NODES_PER_NORMAL
+        return normals + self._calls_per_step * self.sde.dim / 2
 
     def advance(
         self, carry: Carry, increments: Increments, h: float, first_step: int, *, record: bool

@@ -18,7 +18,7 @@ from kolmoverify.noise import (
     Normals,
     shape_of,
 )
-from kolmoverify.simulation.stepper import Carry, Stepper
+from kolmoverify.simulation.stepper import NODES_PER_NORMAL, Carry, Stepper
 
 # Entries of noise or state held at once. Memory depends on these and not on the job.
 CHUNK_ENTRIES = {"cpu": 2**20, "cuda": 2**26}
@@ -26,7 +26,6 @@ CHUNK_ENTRIES = {"cpu": 2**20, "cuda": 2**26}
 EAGER_CHUNK_STEPS = 4
 FUSED_CHUNK_STEPS = 64
 FED_FACTOR = 64  # a fed chunk holds nothing, and ends only to show progress
-NODES_PER_NORMAL = 75
 
 # glibc hands large freed blocks back to the system, and every chunk would fault its pages in again.
 # Freeing one block of this size raises that threshold above our chunks.

@@ -71,7 +71,7 @@ def coin_flips(sde, t, x, h, noise):
     return euler(sde, t, x, h, noise.two_point)
 
 
-@kv.scheme(weak=2.0, noise="diagonal", needs=("three_point", "V"))
+@kv.scheme(weak=2.0, needs=("three_point", "V"))
 def discrete_platen(sde, t, x, h, noise):
     return BUILT_IN["platen"](sde, t, x, h, kv.Noise(dW=noise.three_point, V=noise.V))
 
@@ -100,7 +100,18 @@ def tamed_by_a_fractional_power(sde, t, x, h, noise):
     return x + drift * h / (1 + h**0.75 * drift.abs()) + sde.diffuse(t, x, noise.dW)
 
 
+@kv.scheme(weak=1.0, noise="scalar")
+def own_coin_flips(sde, t, x, h, noise):
+    return euler(sde, t, x, h, noise.dW.sign() * h.sqrt())
+
+
+@kv.scheme(noise="scalar")
+def clipped_noise(sde, t, x, h, noise):
+    return euler(sde, t, x, h, noise.dW.clamp(-3 * h.sqrt(), 3 * h.sqrt()))
+
+
 WRITTEN = [
+    own_coin_flips,
     in_numpy,
     with_autograd,
     two_step,
@@ -127,6 +138,7 @@ def test_schemes_as_people_write_them_hold(scheme, seed):
     ("scheme", "claim"),
     [
         (two_step, {"strong": 1.0}),
+        (clipped_noise, {"weak": 1.0}),
         (balanced, {"strong": 1.0}),
         (coin_flips, {"strong": 0.5}),
         (coin_flips, {"weak": 1.5}),

@@ -143,6 +143,12 @@ def test_corrections_remove_the_bias_of_the_first_level(seed):
     assert true_error(several, toy) < true_error(coarse, toy) / 4
 
 
+def test_an_outcome_too_rare_to_see_leaves_the_error_unknown(seed):
+    assert (
+        kv.solve(brownian(lambda x: 1e9 * (x[:, 0] > 8)), steps=5, seed=seed).error.high == math.inf
+    )
+
+
 @pytest.fixture(scope="module")
 def solution(seed):
     return kv.solve(brownian(wavy), steps=120, seed=seed)
