@@ -10,19 +10,21 @@ import resource, kolmoverify as kv
 from kolmoverify import problems
 from kolmoverify.auditing import Bench, Convergence
 gbm = problems.gbm(0.05, 0.2)
-def study(paths, first):
-    Convergence(Bench(gbm, "euler"), [first * 2**k for k in range(7)], 0, over_grid=True).add(paths)
+def study(paths, first, grid):
+    Convergence(Bench(gbm, "euler"), [first * 2**k for k in range(7)], 0, over_grid=grid).add(paths)
 def mlmc(rmse, first):
     kv.mlmc(gbm.sde, kv.asian(lambda m: m[:, 0]), x0=1, T=1, rmse=rmse, first_steps=first)
 """
 JOBS = {
-    "Order study, 16,384 paths to 1,024 steps": (
-        "study(16384, 16)",
-        "study(1638400, 16)",
-        "study(16384, 160)",
-    ),
-    "MLMC, Asian payoff, rmse 1e-4": ("mlmc(1e-4, 4)", "mlmc(1e-5, 4)", "mlmc(1e-4, 40)"),
-}
+    f"Order study of {paths:,} paths to 1,024 steps, error {where}": [
+        f"study({paths * more}, {first}, {grid})" for more, first in ((1, 16), (100, 16), (1, 160))
+    ]
+    for paths, grid, where in (
+        (16384, False, "at T"),
+        (16384, True, "over the grid"),
+        (65536, True, "over the grid"),
+    )
+} | {"MLMC, Asian payoff, rmse 1e-4": ["mlmc(1e-4, 4)", "mlmc(1e-5, 4)", "mlmc(1e-4, 40)"]}
 
 
 def peak_megabytes(job: str) -> float:
