@@ -15,7 +15,7 @@ from kolmoverify.studies import (
     rates,
     sdes,
 )
-from kolmoverify.studies.study import run_claims
+from kolmoverify.studies.study import Claim, run_claims
 
 _MODULES = (
     learning_theory,
@@ -33,7 +33,7 @@ CLAIMS = {claim.name: claim for study in STUDIES.values() for claim in study.cla
 
 def verify(names: Iterable[str] = (), *, seed: int = 0) -> Report:
     """Check the named claims or studies, or all of them."""
-    chosen = {}
+    chosen: dict[str, Claim] = {}
     for name in [names] if isinstance(names, str) else names:
         key = name.lower().replace("-", "_")
         found = STUDIES[key].claims if key in STUDIES else [CLAIMS.get(key.replace("_", "-"))]

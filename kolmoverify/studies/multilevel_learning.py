@@ -1,6 +1,7 @@
 """Approximate labels, the telescoping sum of regressions, and the polynomial example."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,7 +33,7 @@ def _label_error(steps: int) -> float:
 
 def _moment(power: int, steps: int | None) -> float:
     """Of the label, over the box."""
-    polynomial = tuple((toy.PAYOFF**power).coef)
+    polynomial = (toy.PAYOFF**power).coef.tolist()
     return toy.mean(toy.over_the_box(lambda model: model.expectation(polynomial, steps), 3 * power))
 
 
@@ -76,7 +77,7 @@ def level_fits(
     x = np.random.default_rng([seed, steps, samples]).uniform(
         -toy.EDGE, toy.EDGE, (trials, samples)
     )
-    job = {
+    job: dict[str, Any] = {
         "T": 1.0,
         "steps": counts,
         "paths": x.size,
@@ -85,7 +86,7 @@ def level_fits(
     }
     labels = [
         problem.payoff(ends) for ends in simulate_coupled(problem.sde, x0=x.reshape(-1, 1), **job)
-    ]  # type: ignore[arg-type]
+    ]
     y = (labels[0] - sum(labels[1:], torch.zeros(()))).numpy().reshape(x.shape)
     return np.einsum("tkm,tm->tk", toy.fitting_map(x, degree), y)
 
@@ -157,7 +158,7 @@ def polynomial_example(seed: int) -> Iterator[Finding]:
     def bias(steps: int) -> float:
         return toy.mean((toy.solution(steps) - toy.solution()) ** 2)
 
-    multilevel = bias(8) + sum(variance(n, m, n > 1) for n, m in EXAMPLE.items())
+    multilevel = bias(8) + np.sum([variance(n, m, n > 1) for n, m in EXAMPLE.items()], axis=0)
     standard, coarse = bias(8) + variance(8, 400, False), bias(2) + variance(2, 1600, False)
     means = sample_mean(np.array([multilevel, standard]))
     reason = (

@@ -66,7 +66,9 @@ def zigzag(seed: int) -> Iterator[Finding]:
         changes = int((np.diff(np.sign(paths[rate][:, 1])) != 0).sum())
         return settled(changes == 13, f"t_2 changes sign in {changes} of 13 steps.")
 
-    series = tuple(Series(f"step {rate}", *path.T, style="line") for rate, path in paths.items())
+    series = tuple(
+        Series(f"step {rate}", path[:, 0], path[:, 1], style="line") for rate, path in paths.items()
+    )
     yield claim(
         "With step 0.09, gradient descent zigzags",
         zigzags(0.09),
@@ -123,7 +125,8 @@ def _by_differences(family: NetworkClass, parameters: Tensor, x: Tensor) -> Tens
 @STUDY.claim(thesis("Section 4.4"), "operations are counted in matrix products")
 def backpropagation_cost(seed: int) -> Iterator[Finding]:
     cases = [(NetworkClass((w, w, w, 1)), m) for w, m in ((4, 1), (8, 16), (16, 4), (24, 2))]
-    gradients, costs = {}, {}
+    gradients: dict[object, list[Tensor]] = {}
+    costs: dict[object, list[int]] = {}
     for method in (_by_backpropagation, _by_differences):
         gradients[method], costs[method] = [], []
         for family, m in cases:
@@ -132,6 +135,7 @@ def backpropagation_cost(seed: int) -> Iterator[Finding]:
                     method(family, family.sample(1, seed).parameters[0], family.inputs(m, seed))
                 )
             costs[method].append(counter.get_total_flops())
+    exact, approximate = map(torch.cat, gradients.values())
     linear = [m * family.size for family, m in cases]
     yield claim(
         "Backpropagation costs a constant times samples times parameters",
@@ -139,7 +143,7 @@ def backpropagation_cost(seed: int) -> Iterator[Finding]:
     )
     yield claim(
         "It gives the gradient of central differences",
-        equals(*map(torch.cat, gradients.values()), tolerance=1e-6),
+        equals(exact, approximate, tolerance=1e-6),
         EXAMPLES,
     )
     yield control("differences cost no more", grows_like(costs[_by_differences], linear))

@@ -35,6 +35,9 @@ SAMPLED = Basis.SAMPLING
 
 GBM, FORMULAS = problems.gbm(0.5, 0.5), GBMFormulas(0.5, 0.5)
 SINH = problems.hyperbolic_sine(0.25, 0.5)
+# Fourth powers of lognormal errors have variance like exp(16 volatility^2), so they get less.
+MILD_GBM, MILD_FORMULAS = problems.gbm(0.2, 0.25), GBMFormulas(0.2, 0.25)
+MILD_SINH = problems.hyperbolic_sine(0.1, 0.25)
 RAINBOW = problems.rainbow(20)
 ONE_ASSET = GBMFormulas(RAINBOW_RATE, sum(rainbow_variances(20)) ** 0.5, 100.0, RAINBOW_T)
 IDENTITY = (0.0, 1.0)
@@ -49,8 +52,8 @@ def _exact_line(label: str, curve: ErrorCurve, values: list[float]) -> Series:
 @STUDY.claim(thesis("Theorem 3.4.3"), LIPSCHITZ)
 def euler_strong_order(seed: int) -> Iterator[Finding]:
     for problem, steps, paths, formula in (
-        (GBM, ladder(16, 7), 2**15, FORMULAS.strong_error),
-        (SINH, ladder(16, 7), 2**15, None),
+        (MILD_GBM, ladder(16, 7), 2**15, MILD_FORMULAS.strong_error),
+        (MILD_SINH, ladder(16, 7), 2**15, None),
         (RAINBOW, ladder(8, 5), 2**13, lambda n: 20**0.5 * ONE_ASSET.strong_error(n)),
     ):
         run = Convergence(Bench(problem, "euler"), steps, seed, powers=(2, 4), over_grid=True).add(
@@ -145,11 +148,11 @@ def level_variances(
 
 @STUDY.claim(thesis("equation 3.128"), f"{LIPSCHITZ}, and so is the payoff")
 def coupled_level_variance(seed: int) -> Iterator[Finding]:
-    steps = ladder(4, 8)
+    steps = ladder(8, 7)
     coupled, apart = (
-        level_variances(GBM, steps, 2**16, seed, coupled=each) for each in (True, False)
+        level_variances(MILD_GBM, steps, 2**16, seed, coupled=each) for each in (True, False)
     )
-    exact = [FORMULAS.level_variance(IDENTITY, count) for count in steps[1:]]
+    exact = [MILD_FORMULAS.level_variance(IDENTITY, count) for count in steps[1:]]
     series = (
         coupled.series("coupled"),
         _exact_line("exact formula", coupled, exact),

@@ -22,4 +22,5 @@ def test_the_command_confirms_the_rates_and_writes_its_report(tmp_path, seed):
 @pytest.mark.slow
 def test_verdicts_are_the_same_for_20_seeds(seed):
     reports = [rates.STUDY.run(20 * seed + k) for k in range(20)]
-    assert [report.reason for report in reports if report.verdict != "holds"] == []
+    failed = [report.reason for report in reports if report.verdict != "holds"]
+    assert not failed, "\n".join(failed)
