@@ -33,7 +33,7 @@ def _label_error(steps: int) -> float:
 
 def _moment(power: int, steps: int | None) -> float:
     """Of the label, over the box."""
-    polynomial = (toy.PAYOFF**power).coef.tolist()
+    polynomial: list[Any] = list((toy.PAYOFF**power).coef)
     return toy.mean(toy.over_the_box(lambda model: model.expectation(polynomial, steps), 3 * power))
 
 
