@@ -281,10 +281,10 @@ def multilevel_accuracy(seed: int) -> Iterator[Finding]:
         planner.run()
         errors.append((sum(term.mean for term in planner.terms) - exact) / eps)
         squares.add(torch.tensor(errors[-1:]) ** 2, run)
-        if (run + 1) % RUNS_PER_LOOK == 0 and _rmse_at_most(
-            squares, 1.0
-        ).verdict is not Verdict.INCONCLUSIVE:
-            break
+        if (run + 1) % RUNS_PER_LOOK == 0:
+            verdicts = {_rmse_at_most(squares, bound).verdict for bound in (1.0, 1 / 3)}
+            if Verdict.INCONCLUSIVE not in verdicts:
+                break
     points = Series("runs", tuple(range(1, len(errors) + 1)), tuple(errors))
     bounds = [
         Series(f"{sign:+d} eps", (1, len(errors)), (sign, sign), style="guide") for sign in (1, -1)
