@@ -208,10 +208,10 @@ class Run:
         per_round, done = min(ROUND_WORK, work / 4 / len(tally.levels)), 0.0
         while not tally.is_complete or (done < 1 and not interrupt.is_set()):
             tally.refine(per_round)
-            if self.budget.steps is None:
-                done = (self.elapsed - began) / (ERROR_SHARE * (self.budget.seconds or 0))
-            else:
-                done = tally.work / work
+            seconds = ERROR_SHARE * (self.budget.seconds or math.inf)
+            done = max(
+                (self.elapsed - began) / seconds, tally.work / work * bool(self.budget.steps)
+            )
             show(FIT_SHARE + (1 - FIT_SHARE) * min(1.0, done))
         return estimate_error(solution.unchecked, tally)
 
