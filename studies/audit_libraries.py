@@ -7,10 +7,11 @@ from recording import REPORTS, table, write
 import kolmoverify as kv
 from kolmoverify import adapters
 
-LEFT_OUT = """Left out: diffrax's Langevin solvers (ALIGN, ShOULD, QUICSORT), which serve one
-kind of equation; torchsde's adjoint methods; adaptive stepping; and sdeint's `itoint`
-and `stratint`,
-which accept no increments and call `itoSRI2` and `stratSRS2`."""
+LEFT_OUT = (
+    "Left out: diffrax's Langevin solvers (ALIGN, ShOULD, QUICSORT), which serve one kind of "
+    "equation; torchsde's adjoint methods; adaptive stepping; and sdeint's `itoint` and "
+    "`stratint`, which accept no increments and call `itoSRI2` and `stratSRS2`."
+)
 
 
 def claims(scheme: kv.Scheme) -> str:

@@ -22,7 +22,6 @@ JOBS = {
     for paths, grid, where in (
         (16384, False, "at T"),
         (16384, True, "over the grid"),
-        (65536, True, "over the grid"),
     )
 } | {"MLMC, Asian payoff, rmse 1e-4": ["mlmc(1e-4, 4)", "mlmc(1e-5, 4)", "mlmc(1e-4, 40)"]}
 

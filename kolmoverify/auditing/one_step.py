@@ -166,7 +166,9 @@ def _units(expansion: Expansion, span: float) -> tuple[float, np.ndarray]:
 
 def _conditions(bench: Bench, site: Site, reads: tuple[str, ...]) -> Iterator[Condition]:
     needs, m = bench.stepper.scheme.needs, bench.setup.sde.structure.noise_dim
-    sample, (grid, weights) = quadrature.sample(needs, m), quadrature.rule(reads, m)
+    # Every noise class has battery problems with one noise, and those show a threshold cheaply.
+    dense = m == 1 or not bench.problem.regular or bool(bench.stepper.scheme.models)
+    sample, (grid, weights) = quadrature.sample(needs, m), quadrature.rule(reads, m, dense=dense)
     d = site.x.shape[1]
     mixed = np.random.RandomState(0).uniform(-1, 1, (2 if d > 1 else 0, d)) / d**0.5
     directions = np.vstack([np.eye(d), mixed])

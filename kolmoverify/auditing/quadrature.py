@@ -17,7 +17,7 @@ from kolmoverify.noise import NEEDS, Increments, wedge
 LEVELS = (4, 5)
 """Two sparse grids, exact up to degrees 7 and 9. They disagree where the step is no polynomial."""
 SPACINGS, REACH = (0.039, 0.03), 8.5
-"""Along dW_1 each grid is refined to a dense midpoint rule, which sees a kink or a clipped tail."""
+"""Along dW_1 a `dense` grid is refined to a midpoint rule, which sees a kink or a clipped tail."""
 SAMPLE_SIZE = 96
 FARTHEST = 4.5  # standard deviations
 
@@ -79,10 +79,10 @@ def rule_size(reads: Collection[str], noise_dim: int) -> int:
     return sparse * math.prod(_OUTCOMES.get(law, 1) for law in laws)
 
 
-def rule(reads: Collection[str], noise_dim: int) -> tuple[Nodes, np.ndarray]:
+def rule(reads: Collection[str], noise_dim: int, *, dense: bool) -> tuple[Nodes, np.ndarray]:
     """Nodes for the inputs that a step reads, and one row of weights per level. Discrete inputs
     are enumerated in full."""
-    values, weights = _rule(_laws(reads, noise_dim))
+    values, weights = _rule(_laws(reads, noise_dim), dense)
     return Nodes(_names(reads), noise_dim, values), weights
 
 
@@ -102,10 +102,12 @@ def _gauss(law: str, size: int) -> list[tuple[float, float]]:
 
 
 @functools.cache
-def _rule(laws: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray]:
+def _rule(laws: tuple[str, ...], dense: bool) -> tuple[np.ndarray, np.ndarray]:
     smooth = [i for i, law in enumerate(laws) if law not in _OUTCOMES]
     discrete = [i for i in range(len(laws)) if i not in smooth]
     grid = _sparse_grids([laws[i] for i in smooth]) if smooth else {(): np.ones(len(LEVELS))}
+    if dense and smooth:
+        _refine_first_axis(grid, len(smooth))
     cases = list(itertools.product(*(_gauss(NORMAL, _OUTCOMES[laws[i]]) for i in discrete)))
     values = np.empty((len(cases), len(grid), len(laws)))
     values[..., smooth] = list(grid)
@@ -127,10 +129,13 @@ def _sparse_grids(laws: Sequence[str]) -> dict[tuple[float, ...], np.ndarray]:
             for point in itertools.product(*rules):
                 nodes, weights = zip(*point, strict=True)
                 grid[nodes] += factors * math.prod(weights)
+    return grid
+
+
+def _refine_first_axis(grid: dict[tuple[float, ...], np.ndarray], n: int) -> None:
     for level, spacing, only in zip(LEVELS, SPACINGS, np.eye(len(LEVELS)), strict=True):
         dense = spacing * (np.arange(-int(REACH / spacing), int(REACH / spacing)) + 0.5)
         density = np.exp(-(dense**2) / 2)
         replaced = [(node, -weight) for node, weight in _gauss(NORMAL, level)]
         for node, weight in [*zip(dense, density / density.sum(), strict=True), *replaced]:
             grid[(node, *[0.0] * (n - 1))] += only * weight
-    return grid

@@ -38,7 +38,7 @@ def mean_square_stability(scheme: Scheme) -> Finding:
     noises = NOISES[:1] if scheme.classes == ("additive",) else NOISES
     setup = Setup.of(sde, [SMALL, -1.0], T=4 * len(noises) - 1)
     stepper = setup.stepper(scheme, compile=False)
-    nodes, weights = quadrature.rule(stepper.inputs, 1)
+    nodes, weights = quadrature.rule(stepper.inputs, 1, dense=False)
     m = setup.sde.structure.noise_dim
     drawn = {name: _first_noise_only(value, m) for name, value in nodes.increments(1.0).items()}
     inputs = {name: drawn[name].repeat_interleave(len(DRIFTS), 0) for name in stepper.inputs}

@@ -104,7 +104,7 @@ def _label(axes: Axes, plot: Plot) -> None:
         if name in plot.log and axis.get_data_interval()[1] > 0:
             axes.set(**{f"{name}scale": "log"})
             low, high = axis.get_view_interval()
-            narrow = high < 50 * low
+            narrow = high < 100 * low
             axis.set_major_locator(
                 ticker.LogLocator(subs=(1, 2, 5) if narrow else (1,), numticks=8)
             )

@@ -159,9 +159,9 @@ def learning_without_the_curse(seed: int) -> Iterator[Finding]:
     dims, accuracies = 2 ** np.arange(10), 2.0 ** np.arange(3, 20)
     sizes, samples = np.array([_sufficient(int(d), 0.01) for d in dims], float).T
     series = (
+        Series("nodes of a tensor grid", dims[:7], 2.0 ** dims[:7], style="line"),
         Series("samples", dims, samples),
         Series("parameters", dims, sizes),
-        Series("nodes of a tensor grid", dims[:7], 2.0 ** dims[:7], style="line"),
     )
     plot = Plot("What suffices for a squared error of 0.01", "dimension", "count", series)
     yield claim(

@@ -102,9 +102,9 @@ def lipschitz_in_the_parameters(seed: int) -> Iterator[Finding]:
 
     deeper = [NetworkClass((3,) * depth + (1,)) for depth in range(1, 6)]
     curves = {
+        "exact constant": [exact(family) for family in deeper],
         "the slides' bound": [math.exp(networks.log_slides_lipschitz(family)) for family in deeper],
         "gradient ascent": [searched(family) for family in deeper],
-        "exact constant": [exact(family) for family in deeper],
         "random pairs": [_random_ratio(family, seed) for family in deeper],
     }
     series = tuple(
