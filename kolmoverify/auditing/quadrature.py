@@ -105,9 +105,11 @@ def _gauss(law: str, size: int) -> list[tuple[float, float]]:
 def _rule(laws: tuple[str, ...], dense: bool) -> tuple[np.ndarray, np.ndarray]:
     smooth = [i for i, law in enumerate(laws) if law not in _OUTCOMES]
     discrete = [i for i in range(len(laws)) if i not in smooth]
-    grid = _sparse_grids([laws[i] for i in smooth]) if smooth else {(): np.ones(len(LEVELS))}
-    if dense and smooth:
-        _refine_first_axis(grid, len(smooth))
+    grid: dict[tuple[float, ...], np.ndarray] = {(): np.ones(len(LEVELS))}
+    if smooth:
+        grid = _sparse_grids([laws[i] for i in smooth])
+        if dense:
+            _refine_first_axis(grid, len(smooth))
     cases = list(itertools.product(*(_gauss(NORMAL, _OUTCOMES[laws[i]]) for i in discrete)))
     values = np.empty((len(cases), len(grid), len(laws)))
     values[..., smooth] = list(grid)
