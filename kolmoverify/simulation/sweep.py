@@ -20,7 +20,7 @@ from kolmoverify.noise import (
 )
 from kolmoverify.simulation.stepper import NODES_PER_NORMAL, Carry, Stepper
 
-# Entries of noise or state held at once. Memory depends on these and not on the job.
+# Entries of noise or state held at once, whatever the size of the job.
 CHUNK_ENTRIES = {"cpu": 2**20, "cuda": 2**26}
 # An eager step wants many paths per call; a fused one wants many steps.
 EAGER_CHUNK_STEPS = 4
