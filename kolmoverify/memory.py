@@ -8,7 +8,6 @@ from pathlib import Path
 import psutil
 import torch
 
-from kolmoverify import ranks
 from kolmoverify.errors import InputError
 
 ALWAYS_FITS = 2**26
@@ -26,7 +25,7 @@ def free_bytes(place: torch.device) -> int:
     if place.type != "cpu":
         cached = torch.cuda.memory_reserved(place) - torch.cuda.memory_allocated(place)
         return torch.cuda.mem_get_info(place)[0] + cached
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if ranks.count > 1 else 1
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     amounts = [psutil.virtual_memory().available // neighbours]
     if sys.platform == "linux":
         process = psutil.Process()

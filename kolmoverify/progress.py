@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
-from kolmoverify import ranks
+from kolmoverify.ranks import Ranks
 
 QUIET_SECONDS = 2.0
 LOG_EVERY_SECONDS = 10.0
@@ -39,7 +39,7 @@ def _display(label: str, stack: ExitStack) -> Callable[[float], None]:
 @contextmanager
 def task(label: str) -> Iterator[Callable[[float], None]]:
     """Yield a function that takes the finished share of the work, from 0 to 1."""
-    if _inside_task.get() or ranks.rank:
+    if _inside_task.get() or Ranks.current().rank:
         yield lambda share: None
         return
     started = time.monotonic()

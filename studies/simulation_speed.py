@@ -18,6 +18,7 @@ from workloads import GBM, WORKLOADS, Workload
 
 from kolmoverify import problems
 from kolmoverify.auditing import Bench, Convergence
+from kolmoverify.runtime import Runtime
 
 STEPS, ENTRIES = 256, 2**21
 STUDY_STEPS, STUDY_PATHS = [16 * 2**level for level in range(7)], 16_384
@@ -97,7 +98,7 @@ def _diffrax_error(key: jax.Array, steps: int) -> jax.Array:
 
 def study_row(device: str) -> dict[str, object]:
     def our_study() -> list[float]:
-        bench = Bench(problems.gbm(0.05, 0.2), "euler", device=device)
+        bench = Bench(problems.gbm(0.05, 0.2), "euler", Runtime.of(device))
         return Convergence(bench, STUDY_STEPS, 0).add(STUDY_PATHS).strong().errors.value.tolist()
 
     def diffrax_study() -> list[float]:

@@ -8,6 +8,7 @@ from kolmoverify import memory, problems
 from kolmoverify.fusion import DeviceKernel, Unsupported
 from kolmoverify.fusion.device import traced_on_device
 from kolmoverify.noise import Normals
+from kolmoverify.runtime import Runtime
 from kolmoverify.schemes import BUILT_IN
 from kolmoverify.simulation import Setup, Sweep, Track, compiling
 from tests.pretend_gpu import Remote, pretend_gpu
@@ -50,7 +51,7 @@ def test_paths_match_the_cpu(name, device, seed):
 @pytest.mark.parametrize("name", [*EXPLICIT, "implicit-euler"])
 def test_only_an_implicit_step_waits_for_the_device(name, monkeypatch):
     with pretend_gpu(monkeypatch) as device:
-        setup = Setup.of(equation_for(name), 0.7, 1.0, device=device)
+        setup = Setup.of(equation_for(name), 0.7, 1.0, runtime=Runtime.of(device))
         stepper = setup.stepper(BUILT_IN[name], compile=False)
         sweep = Sweep([Track(stepper, 4), Track(stepper, 2)], setup.x0, 1.0, seed=0)
         block, before = next(sweep.blocks(range(5))), Remote.reads
@@ -90,7 +91,7 @@ def test_training(recipe, device, seed, tmp_path):
 
 
 def flattened(name, sde, place, paths=64):
-    setup = Setup.of(sde, 0.7, 1.0, device=place)
+    setup = Setup.of(sde, 0.7, 1.0, runtime=Runtime.of(place))
     return setup.stepper(kv.schemes.resolve(name))._flattened(0.1, paths)
 
 
@@ -110,7 +111,7 @@ def test_a_traced_step_keeps_its_constants_and_clock_on_the_device(name):
 @pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["euler", "milstein-area"])
 def test_a_device_kernel_takes_the_eager_steps(name, fused, place, seed):
-    setup = Setup.of(equation_for(name), 0.7, 1.0, device=place)
+    setup = Setup.of(equation_for(name), 0.7, 1.0, runtime=Runtime.of(place))
     step, carry, inputs = flattened(name, setup.sde, place)
     kernel = DeviceKernel(step, 0.0, 0.1, carry, inputs, fused=fused)
     chunk = [v * torch.linspace(-1, 1, 19).to(v).view(-1, *[1] * v.ndim) for v in inputs]

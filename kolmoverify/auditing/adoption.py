@@ -135,7 +135,8 @@ def work_precision(trial: Trial, seed: int) -> Finding:
     problem, series, speeds = trial.case.problem, [], {}
     rivals = [BUILT_IN[name] for name in PEERS if name != trial.scheme.name]
     for scheme in (trial.scheme, *(rival for rival in rivals if rival.covers(trial.classes))):
-        bench = trial.bench if scheme is trial.scheme else Bench(problem, scheme, compile=True)
+        compiling = trial.bench.setup.runtime.compiling(True)
+        bench = trial.bench if scheme is trial.scheme else Bench(problem, scheme, compiling)
         steps = ladder(4, 6)
         errors = Convergence(bench, steps, seed, truth=bool(problem.exact)).add(PATHS // 8)
         curve = errors.strong("errors" if problem.exact else "differences").series(scheme.name)

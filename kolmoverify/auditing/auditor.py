@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kolmoverify import arguments, problems, progress, ranks, schemes
+from kolmoverify import arguments, problems, progress, schemes
 from kolmoverify.auditing import adoption, hygiene
 from kolmoverify.auditing.battery import as_problem, cases_for
 from kolmoverify.auditing.diagnosis import Diagnosis
@@ -17,6 +17,7 @@ from kolmoverify.auditing.trial import LIMIT, Ruling, Trial
 from kolmoverify.auditing.whole_paths import Effort
 from kolmoverify.errors import InputError
 from kolmoverify.evidence import Finding, Report, Verdict
+from kolmoverify.runtime import Runtime
 from kolmoverify.schemes import Scheme
 from kolmoverify.schemes.definition import Order
 from kolmoverify.sde import NOISE_CLASSES
@@ -86,7 +87,7 @@ def audit(
     """
     started = time.perf_counter()
     scheme = schemes.resolve(scheme).claiming(strong=strong, weak=weak, noise=noise)
-    seed, device = arguments.seed(seed), arguments.device(device)
+    seed, runtime = arguments.seed(seed), Runtime.of(device)
     own = [] if sde is None else [*map(as_problem, sde if isinstance(sde, list | tuple) else [sde])]
     cases = cases_for(scheme, own, battery=battery)
     effort = PATH_BY_PATH if scheme.path_by_path else Effort()
@@ -94,9 +95,9 @@ def audit(
     rulings: dict[str, list[Ruling]] = {kind: [] for kind in KINDS}
     # Seeded, so that a step which draws from torch's own generator can be replayed too.
     with progress.task(f"Auditing {scheme.name}") as show, torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed((seed + ranks.rank) % 2**64)
+        torch.default_generator.manual_seed((seed + runtime.ranks.rank) % 2**64)
         for number, case in enumerate(cases):
-            trials.append(trial := Trial(scheme, case, seed, number, effort, device))
+            trials.append(trial := Trial(scheme, case, seed, number, effort, runtime))
             _check_covered(trial)
             for kind in KINDS:
                 rulings[kind].append(trial.rule(kind))

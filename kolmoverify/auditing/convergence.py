@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kolmoverify import ranks, schemes
+from kolmoverify import schemes
 from kolmoverify.auditing.reference import reference_for
 from kolmoverify.evidence import ErrorCurve, GroupedMeans, Jackknife
 from kolmoverify.multilevel import checked_payoff
 from kolmoverify.problems import Problem
+from kolmoverify.runtime import Runtime
 from kolmoverify.simulation import Block, Sweep, Track
 
 REFERENCE_REFINEMENT = 8
@@ -25,13 +26,11 @@ Probes = Callable[[Tensor], Tensor]
 class Bench:
     """A scheme and the truth to compare it with, each checked and compiled once."""
 
-    def __init__(
-        self, problem: Problem, scheme: Any, *, device: Any = "cpu", compile: bool | None = None
-    ) -> None:
-        self.problem, self.setup = problem, problem.setup(device=device)
-        self.stepper = self.setup.stepper(schemes.resolve(scheme), compile=compile)
+    def __init__(self, problem: Problem, scheme: Any, runtime: Runtime | None = None) -> None:
+        self.problem, self.setup = problem, problem.setup(runtime=runtime)
+        self.stepper = self.setup.stepper(schemes.resolve(scheme))
         truth = schemes.resolve(problem.exact or reference_for(self.setup.sde))
-        self.truth = self.setup.stepper(truth, compile=compile)
+        self.truth = self.setup.stepper(truth)
 
     def payoff(self, x: Tensor) -> Tensor:
         payoff = self.problem.payoff
@@ -84,6 +83,7 @@ class Convergence:
 
     def add(self, paths: int, show: Callable[[float], None] = lambda share: None) -> "Convergence":
         job = range(self.paths, self.paths + paths)
+        ranks = self._sweep.runtime.ranks
         own, blown_up = ranks.share(job), np.zeros_like(self.blown_up)
         means: dict[tuple[str, str], GroupedMeans] = defaultdict(GroupedMeans)
         for block in self._sweep.blocks(job, record=self.over_grid, shared=True):

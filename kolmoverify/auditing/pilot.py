@@ -45,7 +45,7 @@ class Pilot:
         if self.roughness.jumps:
             return False
         given = self._bench
-        bench = Bench(given.problem, given.truth.scheme, device=given.setup.x0.device)
+        bench = Bench(given.problem, given.truth.scheme, given.setup.runtime)
         run = Convergence(bench, ladder(4 * self.first, 7), seed, truth=False, scale=self.scale)
         run.add(REGULARITY_PATHS)
         while True:

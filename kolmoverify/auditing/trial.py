@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any
 
 from kolmoverify.auditing import hygiene
 from kolmoverify.auditing.battery import Case
@@ -11,6 +10,7 @@ from kolmoverify.auditing.diagnosis import Diagnosis, diagnose
 from kolmoverify.auditing.one_step import Conditions, one_step_conditions
 from kolmoverify.auditing.whole_paths import Effort, WholePaths
 from kolmoverify.evidence import Basis, Judgement, Verdict
+from kolmoverify.runtime import Runtime
 from kolmoverify.schemes import Scheme
 
 LIMIT = "limit"
@@ -48,11 +48,11 @@ class Ruling:
 
 class Trial:
     def __init__(
-        self, scheme: Scheme, case: Case, seed: int, stream: int, effort: Effort, device: Any
+        self, scheme: Scheme, case: Case, seed: int, stream: int, effort: Effort, runtime: Runtime
     ) -> None:
         self.scheme, self.case, self.name = scheme, case, case.problem.name
-        self._options, self._device = (seed, stream, effort), device
-        self.bench = Bench(case.problem, scheme)
+        self._options, self._runtime = (seed, stream, effort), runtime
+        self.bench = Bench(case.problem, scheme, runtime.on_cpu())
         self.classes = self.bench.setup.sde.structure.classes
         self.flaw = hygiene.flaw(self.bench)
 
@@ -62,8 +62,8 @@ class Trial:
 
     @functools.cached_property
     def paths(self) -> WholePaths:
-        on_cpu = self._device.type == "cpu"
-        bench = self.bench if on_cpu else Bench(self.case.problem, self.scheme, device=self._device)
+        on_cpu = self._runtime.device.type == "cpu"
+        bench = self.bench if on_cpu else Bench(self.case.problem, self.scheme, self._runtime)
         return WholePaths(bench, *self._options)
 
     @functools.cached_property

@@ -11,10 +11,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from kolmoverify import exits, ranks
+from kolmoverify import exits
 from kolmoverify.cli.checking import Device, Seed
 from kolmoverify.cli.loading import load
 from kolmoverify.errors import InputError, TrainingError
+from kolmoverify.ranks import Ranks, distributed
 
 
 def train(
@@ -44,10 +45,10 @@ def train(
     """Learn u on a box. After Ctrl-C or a kill, the same command resumes."""
 
     def work() -> int:
-        with ranks.distributed():
-            return train_and_write()
+        with distributed():
+            return train_and_write(Ranks.current())
 
-    def train_and_write() -> int:
+    def train_and_write(ranks: Ranks) -> int:
         import kolmoverify as kv
         from kolmoverify.learning.solution import FINISHED, INTERRUPTED
 
@@ -111,7 +112,7 @@ def _plain_warnings() -> Iterator[None]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)
         yield
-    for warning in [] if ranks.rank else caught:
+    for warning in [] if Ranks.current().rank else caught:
         print(f"Warning: {warning.message}", file=sys.stderr)
 
 

@@ -29,26 +29,24 @@ def economised(series: Sequence[Fraction], reach: float, terms: int) -> list[flo
 
 
 # Each constant is split into float64 parts, so that the reduction loses nothing.
-_PI = (math.pi, 1.2246467991473532e-16)
 _LN_2 = (math.log(2), 2.3190468138462996e-17)
-_ROUNDER = 1.5 * 2**52  # adding it rounds to a whole number, which is left in the lowest bits
-_SINE = economised([Fraction((-1) ** k, math.factorial(2 * k + 1)) for k in range(1, 13)], 2.48, 8)
+ROUNDER = 1.5 * 2**52  # adding it rounds to a whole number, which is left in the lowest bits
 _EXPM1 = [1 / math.factorial(k) for k in range(2, 14)]
 _ATANH = economised([Fraction(2, 2 * k + 1) for k in range(1, 13)], 0.0295, 7)
 
 
-def _in_double(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+def in_double(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return functools.wraps(function)(lambda x: function(x.cast(DOUBLE)).cast(x.kind))
 
 
-def _polynomial(coefficients: Sequence[float], x: Value) -> Value:
+def polynomial(coefficients: Sequence[float], x: Value) -> Value:
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total.fma(x, coefficient)
     return total
 
 
-def _less_multiple(x: Value, multiple: Value, parts: Sequence[float]) -> Value:
+def less_multiple(x: Value, multiple: Value, parts: Sequence[float]) -> Value:
     for part in parts:
         x = multiple.fma(-part, x)
     return x
@@ -63,22 +61,8 @@ def at_most(x: Value, bound: Operand) -> Value:
     return (x > bound).select(bound, x)
 
 
-def _shifted_sine(x: Value, shift: float) -> Value:
-    """sin(x + shift * pi)."""
-    rounded = x.fma(1 / math.pi, shift) + _ROUNDER if shift else x.fma(1 / math.pi, _ROUNDER)
-    r = _less_multiple(x, rounded - _ROUNDER - shift, _PI)
-    # Only near 2^52, where neighbouring floats are a radian apart, can r leave this range.
-    r = at_most(at_least(r, -1.574), 1.574)
-    sine = (r * r * r).fma(_polynomial(_SINE, r * r), r)
-    return (sine.view(torch.int64) ^ rounded.view(torch.int64) << 63).view(torch.float64)
-
-
-sin = _in_double(lambda x: _shifted_sine(x, 0.0))
-cos = _in_double(lambda x: _shifted_sine(x, 0.5))
-
-
 def _power_of_two(k: Value) -> Value:
-    return ((k + (_ROUNDER + 1023)).view(torch.int64) << 52).view(torch.float64)
+    return ((k + (ROUNDER + 1023)).view(torch.int64) << 52).view(torch.float64)
 
 
 def _mantissa_and_exponent(x: Value) -> tuple[Value, Value]:
@@ -90,18 +74,18 @@ def _mantissa_and_exponent(x: Value) -> tuple[Value, Value]:
 def _exp_parts(x: Value) -> tuple[Value, Value]:
     """k and p with exp(x) = 2^k (1 + p)."""
     k = (x * (1 / math.log(2))).call("rint")
-    r = _less_multiple(x, k, _LN_2)
-    return k, (r * r).fma(_polynomial(_EXPM1, r), r)
+    r = less_multiple(x, k, _LN_2)
+    return k, (r * r).fma(polynomial(_EXPM1, r), r)
 
 
-@_in_double
+@in_double
 def exp(x: Value) -> Value:
     k, p = _exp_parts(at_most(at_least(x, -750.0), 710.0))
     half = (k * 0.5).call("floor")  # two factors reach the subnormals and infinity
     return (1.0 + p) * _power_of_two(half) * _power_of_two(k - half)
 
 
-@_in_double
+@in_double
 def tanh(x: Value) -> Value:
     k, p = _exp_parts(at_most(abs(x), 20.0) * 2.0)
     scale = _power_of_two(k)
@@ -109,7 +93,7 @@ def tanh(x: Value) -> Value:
     return (expm1 / (expm1 + 2.0)).call("copysign", x)
 
 
-@_in_double
+@in_double
 def log(x: Value) -> Value:
     subnormal = x < 2.0**-1022
     mantissa, exponent = _mantissa_and_exponent(subnormal.select(x * 2.0**64, x))
@@ -117,7 +101,7 @@ def log(x: Value) -> Value:
     mantissa = high.select(mantissa * 0.5, mantissa)
     exponent = high.select(exponent + 1.0, exponent) - subnormal.cast(DOUBLE) * 64.0
     s = (mantissa - 1.0) / (mantissa + 1.0)
-    series = (s * s * s).fma(_polynomial(_ATANH, s * s), s * 2.0)
+    series = (s * s * s).fma(polynomial(_ATANH, s * s), s * 2.0)
     regular = exponent.fma(_LN_2[0], exponent.fma(_LN_2[1], series))
     special = x.compare("oeq", 0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
     return ((x > 0.0) & (x < math.inf)).select(regular, special)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kolmoverify.fusion import elementary
+from kolmoverify.fusion import elementary, trigonometry
 from kolmoverify.fusion.elementary import at_least, at_most
 from kolmoverify.fusion.graph import BOOL, Value
 
@@ -55,9 +55,9 @@ POINTWISE: dict[str, Callable[..., Value]] = {
     "reciprocal": lambda x: 1.0 / x,
     "rsqrt": lambda x: 1.0 / x.call("sqrt"),
     "pow": elementary.power,
-    "sin": elementary.sin,
-    "cos": elementary.cos,
-    "tan": lambda x: elementary.sin(x) / elementary.cos(x),
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
+    "tan": lambda x: trigonometry.sin(x) / trigonometry.cos(x),
     "exp": elementary.exp,
     "log": elementary.log,
     "tanh": elementary.tanh,

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kolmoverify import ranks
 from kolmoverify.errors import InputError
 from kolmoverify.learning import storage
 from kolmoverify.learning.labels import Labels, Level, Stream
@@ -18,6 +17,7 @@ class Checkpoints:
 
     def __init__(self, path: Any, identity: dict[str, Any], labels: Labels) -> None:
         self.path, self.identity = None if path is None else Path(path), identity
+        self.ranks = labels.ranks
         self.found: dict[str, Any] = {}
         self._tensors: dict[str, Tensor] = {}
         if self.path is None:
@@ -25,7 +25,7 @@ class Checkpoints:
         # Two problems with the same name and box differ in their labels.
         points = labels.box.sample(8).to(labels.device)
         self._probe = labels.values(points, Level(16), 2, Stream.PILOT, 0).cpu()
-        self.found, self._tensors = ranks.on_first(self._read)
+        self.found, self._tensors = self.ranks.on_first(self._read)
 
     def _read(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         if not (self.path and self.path.exists()):
@@ -51,6 +51,6 @@ class Checkpoints:
         return position
 
     def save(self, header: dict[str, Any], state: dict[str, Tensor]) -> None:
-        if self.path is not None and ranks.rank == 0:
+        if self.path is not None and self.ranks.rank == 0:
             header, state = header | {"identity": self.identity}, state | {"probe": self._probe}
             storage.write(self.path, "checkpoint", header, state)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kolmoverify import memory, ranks
+from kolmoverify import memory
 from kolmoverify.learning.labels import MOST_ENTRIES, Labels, Level, NotFinite, Stream
 from kolmoverify.learning.network import Perceptron
 from kolmoverify.learning.pilot import REFIT_POINTS, Plan
@@ -95,7 +95,7 @@ class DefaultRecipe:
             )
         gradients = torch.autograd.grad(loss, self.optimiser.matrices)
         summary = torch.stack([loss, misfit - value_noise.mean(), values.mean()]).detach()
-        ranks.average([*gradients, summary])
+        self.labels.ranks.average([*gradients, summary])
         mean_loss, excess, _ = summary.tolist()  # the step's one wait for the device
         if not math.isfinite(mean_loss):
             raise NotFinite(f"the loss is {mean_loss}: the labels' tails are too heavy for float32")
@@ -127,7 +127,7 @@ class DefaultRecipe:
     def _batch(self, number: int) -> list[Tensor]:
         draw, position = divmod(number, self._batches)
         if self._drawn[0] != draw:
-            with ranks.failing_together(NotFinite, f"draw {draw}"):
+            with self.labels.ranks.failing_together(NotFinite, f"draw {draw}"):
                 self._drawn = (draw, self._draw(draw))
         return [part[position * BATCH : (position + 1) * BATCH] for part in self._drawn[1]]
 

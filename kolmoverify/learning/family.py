@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kolmoverify import arguments
 from kolmoverify.multilevel import checked_payoff
-from kolmoverify.noise import Noise
+from kolmoverify.noise import INPUTS, Noise
 from kolmoverify.problems import Kolmogorov
 from kolmoverify.schemes import Scheme
 from kolmoverify.sde import SDE
@@ -77,7 +77,7 @@ def mirrored(scheme: Scheme) -> Scheme:
     """The scheme on the reflected Brownian path. Areas are products of two signs, so they stay."""
 
     def step(sde: SDE, t: Tensor, x: Tensor, h: Tensor, noise: Noise, *state: Any) -> Any:
-        inputs = {name: v if name in ("A", "V") else -v for name, v in vars(noise).items()}
+        inputs = {name: INPUTS[name].mirrored(v) for name, v in vars(noise).items()}
         return scheme(sde, t, x, h, Noise(**inputs), *state)
 
     return replace(scheme, step=step)

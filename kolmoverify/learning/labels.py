@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kolmoverify import ranks
 from kolmoverify.errors import InputError
 from kolmoverify.learning.family import Family, mirrored
 from kolmoverify.problems import Kolmogorov
+from kolmoverify.runtime import Runtime
 from kolmoverify.simulation import Block, Setup, Stepper, Sweep, Track
 
 # Work is counted in normals drawn. It is a model and not a clock, so that a
@@ -48,17 +48,20 @@ class Labels:
         problem: Kolmogorov,
         scheme: Any,
         seed: int,
-        device: torch.device,
+        runtime: Runtime,
         *,
         antithetic: bool = True,
     ) -> None:
+        self.runtime, self.ranks, device = runtime, runtime.ranks, runtime.device
         self.problem, self.box, self.seed, self.device = problem, problem.box, seed, device
         self.family = family = Family(problem)
         starts = self.box.lift(self.box.sample(64)).to(device)
         # The noise class is probed for one member of the family, in general position.
         typical = self.box.lift(self.box.at(torch.full((1, len(self.box.names)), 0.618))).to(device)
         member = family.member(problem.sde, lambda x: typical.expand(len(x), -1))
-        setup = Setup.of(member, starts[:, family.x], family.end, device=device, paths=len(starts))
+        setup = Setup.of(
+            member, starts[:, family.x], family.end, runtime=runtime, paths=len(starts)
+        )
         self.is_exact = scheme is None and problem.exact is not None
         chosen = setup.fitting(problem.exact if self.is_exact else scheme or "euler", problem.sde)
         self.weak_order = chosen.order("weak", setup.sde.structure.classes) or 1.0
@@ -66,9 +69,11 @@ class Labels:
         twins = [family.lifted(chosen), mirrored(family.lifted(chosen))][: 1 + antithetic]
         # Fixed at the start on a CPU, so that a resumed run repeats the unbroken one to the bit.
         compile = problem.sde.dim <= MOST_COMPILED_DIM if starts.is_cpu else None
-        self._steppers = [Stepper(setup.sde, twin, starts, 0.0, compile=compile) for twin in twins]
+        self._steppers = [
+            Stepper(setup.sde, twin, starts, 0.0, runtime.compiling(compile)) for twin in twins
+        ]
         self._tracked = [
-            Stepper(setup.sde, twin, starts, 0.0, differentiable=True) for twin in twins
+            Stepper(setup.sde, twin, starts, 0.0, runtime, differentiable=True) for twin in twins
         ]
         self._step_work = self._steppers[0].cost(family.end)
         self._gradient_work = WITH_BACKWARD_PASS * self._tracked[0].cost(family.end)
@@ -83,7 +88,7 @@ class Labels:
 
     def generator(self, draw: int) -> torch.Generator:
         """For the points of this draw. Each rank has its own."""
-        number = self.seed * 1_000_003 + draw + ranks.rank * 0x9E3779B9
+        number = self.seed * 1_000_003 + draw + self.ranks.rank * 0x9E3779B9
         return torch.Generator().manual_seed(number % 2**32)
 
     def values(
@@ -127,7 +132,7 @@ class Labels:
     ) -> Iterator[Block]:
         tracks = [Track(stepper, steps) for steps in level if steps for stepper in steppers]
         sweep = Sweep(tracks, starts, self.family.end, self.seed, stream)
-        first = (draw << 32) + (stream != Stream.PILOT) * ranks.rank * len(starts)
+        first = (draw << 32) + (stream != Stream.PILOT) * self.ranks.rank * len(starts)
         return sweep.blocks(range(first, first + len(starts)))
 
     def _label(self, block: Block, level: Level) -> Tensor:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from kolmoverify import arguments, progress, ranks
+from kolmoverify import arguments, progress
 from kolmoverify.errors import InputError, NotReachedWarning, TrainingError
 from kolmoverify.learning.checkpoints import Checkpoints
 from kolmoverify.learning.default import DefaultRecipe
@@ -18,6 +18,7 @@ from kolmoverify.learning.solution import FINISHED, INTERRUPTED, NOT_REACHED, So
 from kolmoverify.learning.thesis import Thesis, ThesisRecipe
 from kolmoverify.learning.training import Budget, Recipe, Run
 from kolmoverify.problems import BUILT_IN_PDES, Kolmogorov
+from kolmoverify.runtime import Runtime
 
 RECIPES = ("default", "thesis", "thesis-single-level")
 DEFAULT_SECONDS, SECONDS_FOR_A_TARGET = 30.0, 600.0
@@ -64,9 +65,9 @@ def solve(
     settings = _thesis_settings(recipe, problem, levels)
     name = "thesis" if isinstance(recipe, Thesis) else recipe
     scheme = "euler" if scheme is None and (settings or levels) else scheme
-    place = arguments.device(device)
-    require_room_for_the_estimate(len(problem.box.names), place)
-    labels = Labels(problem, scheme, seed, place, antithetic=settings is None)
+    runtime = Runtime.of(device)
+    require_room_for_the_estimate(len(problem.box.names), runtime.device)
+    labels = Labels(problem, scheme, seed, runtime, antithetic=settings is None)
     call = {"seed": seed, "seconds": seconds, "steps": steps, "error": error, "levels": levels}
     identity = call | {"recipe": repr(settings), "scheme": labels.scheme_name}
     checkpoints = Checkpoints(checkpoint, identity, labels)
@@ -76,7 +77,7 @@ def solve(
             return Plan(**stored)
         # A checkpoint without a plan was trained on levels that double.
         doublings = 1 if checkpoints.found else None
-        return ranks.gather(make_plan(labels, budget.work, levels, doublings), identity)[0]
+        return runtime.ranks.gather(make_plan(labels, budget.work, levels, doublings), identity)[0]
 
     def run(budget: Budget, spent: float, began: float) -> Solution:
         try:

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from kolmoverify import ranks
 from kolmoverify.learning.labels import MOST_ENTRIES, Labels, Level, NotFinite, Stream
 
 ROUND_WORK = 8e6
@@ -66,10 +65,12 @@ class Tally:
             samples = max(2, wanted // rounds)
             draw = self._first_draw + int(self.draws)
             about = f"draw {draw} of {samples} samples on {level}"
-            with ranks.failing_together(NotFinite, about):
+            with self.labels.ranks.failing_together(NotFinite, about):
                 values = self.labels.values(self.points, level, samples, self.stream, draw)
                 self.labels.require_finite(values, self.points, level)
-            parts = ranks.gather(torch.stack(torch.var_mean(values, 1, correction=0)).cpu(), about)
+            parts = self.labels.ranks.gather(
+                torch.stack(torch.var_mean(values, 1, correction=0)).cpu(), about
+            )
             for part in parts[:1] if self.stream == Stream.PILOT else parts:
                 variance, mean = part.to(self.mean.device)
                 gap, before = mean - self.mean[number], self.count[number].item()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kolmoverify import arguments, memory, ranks
+from kolmoverify import arguments, memory
 from kolmoverify.errors import InputError
 from kolmoverify.learning.labels import Labels, NotFinite, Stream
 from kolmoverify.learning.network import Perceptron
@@ -95,7 +95,7 @@ class ThesisRecipe:
 
     def step(self, number: int, progress: float) -> None:
         settings = self.settings
-        with ranks.failing_together(NotFinite, f"step {number}"):
+        with self.labels.ranks.failing_together(NotFinite, f"step {number}"):
             batches = list(self._batches(number))
         self.optimiser.zero_grad()
         pairs = zip(self.levels, batches, strict=True)
@@ -104,7 +104,9 @@ class ThesisRecipe:
         )
         loss.sum().backward()
         loss = loss.detach().sum()
-        ranks.average([loss, *(w.grad for w in self.levels.parameters() if w.grad is not None)])
+        self.labels.ranks.average(
+            [loss, *(w.grad for w in self.levels.parameters() if w.grad is not None)]
+        )
         if not loss.isfinite():
             raise NotFinite(f"the loss is {loss.item()}: rescale the payoff, or lower the rate")
         nn.utils.clip_grad_value_(self.levels.parameters(), settings.clip)
@@ -125,7 +127,7 @@ class ThesisRecipe:
             raise InputError(f"{what} is past the limit: keep to {MAX_WEIGHTS:,}.")
         values = sum(n * (inputs + sum(w)) for n, w in zip(settings.batches, hidden, strict=True))
         # Weights, gradients, Adam's moments and a checkpoint's copies; then the activations.
-        size = 4 * (10 * weights + 5 * values / ranks.count)
+        size = 4 * (10 * weights + 5 * values / self.labels.ranks.count)
         what = f"{what} and batches={settings.batches}"
         memory.require(what, size, self.labels.device, "choose smaller ones")
 
@@ -136,7 +138,7 @@ class ThesisRecipe:
         margin = torch.zeros_like(box.low)
         margin[labels.family.x] = self.settings.margin
         for index, level in enumerate(levels_of(self.steps)):
-            size = max(2, -(-self.settings.batches[index] // ranks.count))
+            size = max(2, -(-self.settings.batches[index] // self.labels.ranks.count))
             fractions = torch.rand(size, len(margin), dtype=torch.float64, generator=generator)
             points = (box.at(fractions) + (2 * fractions - 1) * margin).to(labels.device)
             draw = number * len(self.steps) + index

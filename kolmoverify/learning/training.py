@@ -12,7 +12,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from kolmoverify import ranks
 from kolmoverify.errors import TrainingError
 from kolmoverify.learning.checkpoints import Checkpoints
 from kolmoverify.learning.error import UNKNOWN, Error, error_tally, estimate_error
@@ -115,7 +114,7 @@ class Run:
     def _tick(self) -> float:
         """Read the clock and any Ctrl-C. All ranks take the latest, and so decide alike."""
         own = [time.perf_counter() - self._origin, float(self._asked.is_set())]
-        self.elapsed, interrupted = ranks.largest(own)
+        self.elapsed, interrupted = self.labels.ranks.largest(own)
         self._interrupted = bool(interrupted)
         return self.elapsed
 
@@ -174,12 +173,12 @@ class Run:
                 (self._tick() - began) / seconds, tally.work / work * bool(self.budget.steps)
             )
             show(FIT_SHARE + (1 - FIT_SHARE) * min(1.0, done))
-        return ranks.on_first(lambda: estimate_error(solution.unchecked, tally))
+        return self.labels.ranks.on_first(lambda: estimate_error(solution.unchecked, tally))
 
     def _solution(self, *, final: bool) -> Solution:
         recipe = self.recipe
         # Each rank has its own batch statistics, and unlike machines round differently.
-        ranks.copy_from(0, recipe.state.values())
+        self.labels.ranks.copy_from(0, recipe.state.values())
         return Solution(self.labels.box, recipe.networks(final=final), recipe.centre, recipe.spread)
 
     def _record(self, solution: Solution) -> None:
@@ -213,6 +212,7 @@ class Run:
             steps=position.step,
             seconds=self._spent + self._tick(),
             error_seconds=self.elapsed - fitted,
-            details=self.recipe.description | ({"ranks": ranks.count} if ranks.count > 1 else {}),
+            details=self.recipe.description
+            | ({"ranks": self.labels.ranks.count} if self.labels.ranks.count > 1 else {}),
             history=position.history,
         )

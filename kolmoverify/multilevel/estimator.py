@@ -13,6 +13,7 @@ from kolmoverify.multilevel.planning import Planner
 from kolmoverify.multilevel.rates import BIAS_LEVELS
 from kolmoverify.multilevel.result import Estimate, summarise
 from kolmoverify.noise import MAX_STEPS
+from kolmoverify.runtime import Runtime
 from kolmoverify.schemes import quickest_form
 from kolmoverify.sde import SDE
 from kolmoverify.simulation import PathFunctional, Setup
@@ -63,8 +64,8 @@ def mlmc(
     functional = payoff if isinstance(payoff, PathFunctional) else None
     if functional is None:
         arguments.function("payoff", payoff, "x")
-    setup = Setup.of(sde, x0, T, t0, dtype, device)
-    stepper = setup.stepper(quickest_form(setup.fitting(scheme), setup.sde), functional, compile)
+    setup = Setup.of(sde, x0, T, t0, dtype, Runtime.of(device, compile))
+    stepper = setup.stepper(quickest_form(setup.fitting(scheme), setup.sde), functional)
     ladder = Ladder(setup, stepper, payoff, seed, first_steps, refinement)
     planner = Planner(
         ladder, rmse, max_cost=max_cost, max_steps=max_steps, single_level=single_level

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kolmoverify import arguments, ranks
+from kolmoverify import arguments
 from kolmoverify.errors import InputError
 from kolmoverify.evidence import Moments
 from kolmoverify.simulation import Carry, PathFunctional, Setup, Stepper, Sweep, Track
@@ -78,7 +78,7 @@ class Ladder:
         report: Callable[[int], None] = lambda cost: None,
     ) -> None:
         """`report` is given the cost of all levels so far."""
-        rung = self.rungs[level]
+        rung, ranks = self.rungs[level], self.setup.runtime.ranks
         counts = [rung.steps, rung.coarse_steps] if coupled and level else [rung.steps]
         tracks = [Track(self.stepper, steps) for steps in counts]
         sweep = Sweep(tracks, self.setup.x0, self.setup.T, self.seed, stream=level)

@@ -1,11 +1,12 @@
 """Brownian increments and areas, from counter-based normals."""
 
 from kolmoverify.noise.brownian import MAX_STREAM, BrownianPaths, wedge
-from kolmoverify.noise.inputs import NEEDS, Increments, Noise, shape_of
+from kolmoverify.noise.inputs import INPUTS, NEEDS, Increments, Input, Noise, shape_of
 from kolmoverify.noise.joining import Coarsener, join
 from kolmoverify.noise.normals import MAX_NORMALS_PER_PATH, MAX_STEPS, Normals
 
 __all__ = [
+    "INPUTS",
     "MAX_NORMALS_PER_PATH",
     "MAX_STEPS",
     "MAX_STREAM",
@@ -13,6 +14,7 @@ __all__ = [
     "BrownianPaths",
     "Coarsener",
     "Increments",
+    "Input",
     "Noise",
     "Normals",
     "join",

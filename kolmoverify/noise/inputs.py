@@ -1,6 +1,7 @@
 """The random inputs of one step, as a scheme sees them."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any, TypeAlias
 
@@ -10,8 +11,6 @@ Increments: TypeAlias = Mapping[str, Tensor]
 """dW, H and A by name. Every other input is held as the increment of a Brownian motion of its
 own, so that it joins like dW and couples across step sizes."""
 
-NEEDS = ("H", "A", "Z", "two_point", "three_point", "V")
-SQUARE = ("A", "V")
 _OUTER_THIRD = NormalDist().inv_cdf(5 / 6)
 
 
@@ -28,16 +27,56 @@ def _two_point_area(hidden: Tensor, h: Tensor) -> Tensor:
     return upper - upper.mT
 
 
-_FROM_HIDDEN: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "Z": lambda hidden, h: hidden / h.sqrt(),
-    "two_point": _two_point,
-    "three_point": _three_point,
-    "V": _two_point_area,
+def _as_held(held: Tensor, h: Tensor) -> Tensor:
+    return held
+
+
+@dataclass(frozen=True)
+class Input:
+    """All that is known of one random input. To add an input, add its record to `INPUTS`."""
+
+    stream: int
+    """Its part of the generator's counter. Seeds depend on it, so it never changes."""
+    variance: float = 1.0
+    """Of the normals that are drawn for it, on a step of size 1."""
+    power: int = 1
+    """That variance grows like h^power."""
+    is_square: bool = False
+    """It is an antisymmetric m x m matrix, and not a vector of m numbers."""
+    law: str = "normal"
+    """Of its own part, for quadrature: "normal", "logistic", "sign" or "three"."""
+    as_seen: Callable[[Tensor, Tensor], Tensor] = _as_held
+    """From what is held, and h, to what a scheme sees."""
+
+    def shape(self, noise_dim: int) -> tuple[int, ...]:
+        return (noise_dim, noise_dim) if self.is_square else (noise_dim,)
+
+    def mirrored(self, value: Tensor) -> Tensor:
+        """On the reflected path. An area is a product of two increments, so it keeps its sign."""
+        return value if self.is_square else -value
+
+
+INPUTS = {
+    "dW": Input(stream=0),
+    "H": Input(stream=1, variance=1 / 12),
+    "A": Input(stream=2, variance=1 / 72, power=2, is_square=True, law="logistic"),
+    "Z": Input(stream=3, as_seen=lambda held, h: held / h.sqrt()),
+    "two_point": Input(stream=4, law="sign", as_seen=_two_point),
+    "three_point": Input(stream=5, law="three", as_seen=_three_point),
+    "V": Input(stream=6, is_square=True, law="sign", as_seen=_two_point_area),
 }
+NEEDS = tuple(name for name in INPUTS if name != "dW")
+# Further Legendre coefficients of the path. Only the area is built from them.
+LEGENDRE = {
+    "c2": Input(stream=7, variance=1 / 5),
+    "c3": Input(stream=8, variance=1 / 28),
+    "c4": Input(stream=9, variance=1 / 9),
+}
+SOURCES = INPUTS | LEGENDRE
 
 
 def shape_of(name: str, noise_dim: int) -> tuple[int, ...]:
-    return (noise_dim, noise_dim) if name in SQUARE else (noise_dim,)
+    return SOURCES[name].shape(noise_dim)
 
 
 class Noise:
@@ -71,12 +110,7 @@ class Noise:
 
     @classmethod
     def of(cls, increments: Increments, h: Tensor) -> "Noise":
-        return cls(
-            **{
-                name: _FROM_HIDDEN[name](value, h) if name in _FROM_HIDDEN else value
-                for name, value in increments.items()
-            }
-        )
+        return cls(**{name: INPUTS[name].as_seen(held, h) for name, held in increments.items()})
 
     def __getattr__(self, name: str) -> Tensor:
         if name in NEEDS:

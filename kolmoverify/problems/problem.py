@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kolmoverify import arguments
 from kolmoverify.errors import InputError
+from kolmoverify.runtime import Runtime
 from kolmoverify.sde import SDE
 from kolmoverify.simulation import Setup
 
@@ -46,5 +47,5 @@ class Problem:
             if self.payoff is None:
                 raise InputError(f"expectation={self.expectation!r} needs its payoff: pass both.")
 
-    def setup(self, dtype: Any = "float64", device: Any = "cpu") -> Setup:
-        return Setup.of(self.sde, self.x0, self.T, dtype=dtype, device=device)
+    def setup(self, dtype: Any = "float64", runtime: Runtime | None = None) -> Setup:
+        return Setup.of(self.sde, self.x0, self.T, dtype=dtype, runtime=runtime)

@@ -5,15 +5,17 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from kolmoverify import exits, ranks
+from kolmoverify import exits
 from kolmoverify.evidence import Report
+from kolmoverify.ranks import Ranks, distributed
 from kolmoverify.report.files import write_report
 from kolmoverify.report.terminal import print_report
 
 
 def publish(check: Callable[[], Report], folder: Path, program: str = "kolmoverify") -> int:
     """Run the check, print and write its report, and return the exit status."""
-    with ranks.distributed() as rank:
+    with distributed() as rank:
+        ranks = Ranks.current()
         ranks.on_first(lambda: exits.require_writable(folder))
         report, shared = check(), ranks.count
     if rank:

@@ -29,6 +29,7 @@ class SDE:
         correlation: the m x m correlation matrix of the Brownian motions.
         noise: the noise class. By default it is found by probing where paths go.
         calculus: "ito" or "stratonovich", the sense in which `drift` is meant.
+        dates: times at which a coefficient jumps. They are added to every grid.
 
     >>> gbm = SDE(lambda t, x: 0.05 * x, lambda t, x: 0.2 * x, dim=1)
     >>> gbm.diffusion(0.0, torch.ones(5, 1)).shape
@@ -44,6 +45,7 @@ class SDE:
         correlation: Any = None,
         noise: str | None = None,
         calculus: str = "ito",
+        dates: Any = (),
     ) -> None:
         self.given_drift: Coefficient = arguments.function("drift", drift, "(t, x)")
         self.given_diffusion: Coefficient = arguments.function("diffusion", diffusion, "(t, x)")
@@ -51,6 +53,7 @@ class SDE:
         self.dim = arguments.count("dim", dim, most=MAX_DIM)
         self.mixing = None if correlation is None else correlation_factor(correlation)
         self.stated_noise = noise and arguments.choice("noise", noise, NOISE_CLASSES)
+        self.stated_dates = tuple(arguments.finite_tensor("dates", dates).flatten().tolist())
         self.structure = Structure()
 
     def __repr__(self) -> str:

@@ -37,7 +37,7 @@ def prepare(sde: SDE, x0: Tensor, t0: float, T: float) -> SDE:
         stated = containing(sde.stated_noise) | ({"scalar"} & structure.classes)
         entrywise = structure.entrywise and sde.stated_noise != "general"
         structure = replace(structure, classes=stated, entrywise=entrywise)
-    return sde.with_structure(structure, x0)
+    return sde.with_structure(replace(structure, dates=sde.stated_dates), x0)
 
 
 def spread_rows(x: Tensor, count: int) -> Tensor:

@@ -27,6 +27,10 @@ class Structure:
     entrywise: bool = False
     differentiable: bool = True
     horizon: float = math.inf
+    dates: tuple[float, ...] = ()
+    """The times at which a coefficient jumps, stated or found. They lie on every grid."""
+    least_steps: int = 1
+    """The fewest equal steps that resolve how the coefficients vary in t."""
 
     @property
     def narrowest(self) -> str:

@@ -2,6 +2,7 @@
 
 from kolmoverify.simulation.flows import affine_flows
 from kolmoverify.simulation.functionals import PathFunctional, asian, barrier, lookback
+from kolmoverify.simulation.grid import Grid
 from kolmoverify.simulation.paths import simulate, simulate_coupled
 from kolmoverify.simulation.setup import Setup
 from kolmoverify.simulation.stepper import Carry, Stepper, scalar
@@ -10,6 +11,7 @@ from kolmoverify.simulation.sweep import Block, Sweep, Track
 __all__ = [
     "Block",
     "Carry",
+    "Grid",
     "PathFunctional",
     "Setup",
     "Stepper",

@@ -50,7 +50,7 @@ def lay_out(sweep: "Sweep", noise_width: int, paths: int, shares: int, record: b
         return Layout(size, _chunk_steps(entries // width // size), size if any(plan(size)) else 1)
 
     fused = plan(LANES)
-    fed = fused == [True] and sweep.needs(sweep.finest) == {"dW"} and not record
+    fed = fused == [True] and sweep.needs(sweep.finest) == {"dW"} and not record and sweep.is_even
     fed = fed and threads_repay(NODES_PER_NORMAL * noise_width * sweep.finest * own)
     if all(fused):
         most = CHUNK_ENTRIES // width // max(4, min(sweep.finest, FUSED_CHUNK_STEPS))

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kolmoverify import arguments, memory, progress, ranks
+from kolmoverify import arguments, memory, progress
 from kolmoverify.errors import BlowUpWarning, InputError
 from kolmoverify.noise import MAX_STEPS
+from kolmoverify.runtime import Runtime
 from kolmoverify.schemes import quickest_form
 from kolmoverify.sde import SDE
 from kolmoverify.simulation.setup import MAX_PATHS, Setup
@@ -51,8 +52,8 @@ def simulate(
     >>> simulate(gbm, "euler", x0=1.0, T=1.0, steps=4, paths=100, save_at=[0, 0.5, 1]).shape
     torch.Size([100, 3, 1])
     """
-    setup = Setup.of(sde, x0, T, t0, dtype, device, paths)
-    return _run(setup, scheme, [steps], paths, seed, save_at, first_path, compile)[0]
+    setup = Setup.of(sde, x0, T, t0, dtype, Runtime.of(device, compile), paths)
+    return _run(setup, scheme, [steps], paths, seed, save_at, first_path)[0]
 
 
 def simulate_coupled(
@@ -77,8 +78,8 @@ def simulate_coupled(
     """
     if not hasattr(steps, "__len__") or len(steps) == 0:
         raise InputError(f"steps={steps!r}: pass a list of step counts, such as [16, 32, 64].")
-    setup = Setup.of(sde, x0, T, t0, dtype, device, paths)
-    return _run(setup, scheme, steps, paths, seed, save_at, first_path, compile)
+    setup = Setup.of(sde, x0, T, t0, dtype, Runtime.of(device, compile), paths)
+    return _run(setup, scheme, steps, paths, seed, save_at, first_path)
 
 
 def _run(
@@ -89,10 +90,9 @@ def _run(
     seed: int,
     save_at: Any,
     first_path: int,
-    compile: bool | None,
 ) -> Tensor:
-    paths = int(paths)
-    stepper = setup.stepper(quickest_form(setup.fitting(scheme), setup.sde), compile=compile)
+    paths, ranks = int(paths), setup.runtime.ranks
+    stepper = setup.stepper(quickest_form(setup.fitting(scheme), setup.sde))
     tracks = [Track(stepper, arguments.count("steps", n, most=MAX_STEPS)) for n in counts]
     first = arguments.count("first_path", first_path, least=0, most=MAX_PATHS)
     sweep = Sweep(tracks, setup.x0, setup.T, arguments.seed(seed))

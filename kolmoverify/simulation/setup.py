@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kolmoverify import arguments, schemes
 from kolmoverify.errors import InputError
+from kolmoverify.runtime import Runtime
 from kolmoverify.schemes import Scheme
 from kolmoverify.sde import SDE, prepare, require_sde
 from kolmoverify.simulation.functionals import PathFunctional
@@ -23,6 +24,7 @@ class Setup:
     x0: Tensor
     t0: float
     T: float
+    runtime: Runtime
 
     @classmethod
     def of(
@@ -32,15 +34,16 @@ class Setup:
         T: Any,
         t0: Any = 0.0,
         dtype: Any = "float64",
-        device: Any = "cpu",
+        runtime: Runtime | None = None,
         paths: int = 1,
     ) -> "Setup":
         require_sde(sde)
+        runtime = runtime or Runtime.of()
         paths = arguments.count("paths", paths, most=MAX_PATHS)
         t0, T = arguments.finite("t0", t0), arguments.finite("T", T)
         if t0 >= T:
             raise InputError(f"T={T:g}: the end time must be above the start time t0={t0:g}.")
-        x = arguments.finite_tensor("x0", x0, arguments.dtype(dtype)).to(arguments.device(device))
+        x = arguments.finite_tensor("x0", x0, arguments.dtype(dtype)).to(runtime.device)
         arguments.require_full_precision(x)
         d = sde.dim
         if x.shape not in ((), (d,), (1, d), (paths, d)):
@@ -49,14 +52,14 @@ class Setup:
                 f"x0 has shape {tuple(x.shape)}, but dim={d}: pass a number, shape ({d},){each}."
             )
         x = x if x.ndim == 2 else x.expand(1, d)
-        return cls(prepare(sde, x, t0, T), x, t0, T)
+        return cls(prepare(sde, x, t0, T), x, t0, T, runtime)
 
     def stepper(
         self, scheme: Scheme, functional: PathFunctional | None = None, compile: bool | None = None
     ) -> Stepper:
-        if compile not in (None, True, False):
-            raise InputError(f"compile={compile!r}: pass True, False, or None to let it decide.")
-        return Stepper(self.sde, scheme, self.x0, self.t0, functional=functional, compile=compile)
+        """`compile` overrides the runtime's choice, unless it is None."""
+        runtime = self.runtime if compile is None else self.runtime.compiling(compile)
+        return Stepper(self.sde, scheme, self.x0, self.t0, runtime, functional=functional)
 
     def fitting(self, given: Any, model: SDE | None = None) -> Scheme:
         """The scheme, refused unless it is meant for this equation, or for its family `model`."""

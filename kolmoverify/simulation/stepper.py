@@ -12,6 +12,7 @@ from kolmoverify import arguments
 from kolmoverify.errors import InputError
 from kolmoverify.fusion import LANES, Kernel, Step, Unsupported
 from kolmoverify.noise import Increments, Noise, shape_of
+from kolmoverify.runtime import Runtime
 from kolmoverify.schemes import Scheme
 from kolmoverify.sde import SDE, spread_rows
 from kolmoverify.simulation.compiling import CpuCompiler, DeviceCompiler, Workload
@@ -42,20 +43,20 @@ class Stepper:
         scheme: Scheme,
         x0: Tensor,
         t0: float,
+        runtime: Runtime,
         *,
         functional: PathFunctional | None = None,
-        compile: bool | None = None,
         differentiable: bool = False,
     ) -> None:
         self.sde = sde.in_calculus(scheme.calculus)
         self.scheme = on_tensors(scheme) if scheme.array == "numpy" else scheme
         self._on_arrays = scheme if scheme.array == "numpy" and functional is None else None
         self.inputs = ("dW", *scheme.needs)
-        self.t0 = t0
+        self.t0, self.runtime = t0, runtime
         self._functional = functional
         self._example = spread_rows(x0, LANES)
         self._differentiable = differentiable
-        wanted = compile if scheme.array == "torch" and not differentiable else False
+        wanted = runtime.compile if scheme.array == "torch" and not differentiable else False
         kind = CpuCompiler if x0.is_cpu else DeviceCompiler
         self._compiler: CpuCompiler | DeviceCompiler = kind(
             scheme.name, t0, self._flattened, wanted
@@ -111,16 +112,24 @@ class Stepper:
         return normals + self.workload(h).calls * self.sde.dim / 2
 
     def advance(
-        self, carry: Carry, increments: Increments, h: float, first_step: int, *, record: bool
+        self,
+        carry: Carry,
+        increments: Increments,
+        h: float,
+        first_step: int,
+        *,
+        record: bool,
+        t0: float | None = None,
     ) -> tuple[Carry, Tensor]:
         """Take a chunk of steps. Also returns x after each if `record`, or else after the last."""
         inputs = [increments[name] for name in self.inputs]
+        t0 = self.t0 if t0 is None else t0
         if (kernel := self._compiler.kernel(h, len(carry.x))) is not None:
             leaves, layout = tree_flatten(carry)
-            leaves, states = kernel.run(leaves, inputs, self.t0, h, first_step, record=record)
+            leaves, states = kernel.run(leaves, inputs, t0, h, first_step, record=record)
             return tree_unflatten(leaves, layout), states
         numbers = torch.arange(first_step, first_step + len(inputs[0]), dtype=torch.float64)
-        times, size, visited = self.t0 + numbers * h, scalar(h), []
+        times, size, visited = t0 + numbers * h, scalar(h), []
         if self._on_arrays:
             noise = Noise.of(dict(zip(self.inputs, inputs, strict=True)), size)
             states, state = advance_on_arrays(

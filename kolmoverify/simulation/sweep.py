@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from kolmoverify import ranks
 from kolmoverify.errors import InputError
 from kolmoverify.noise import (
     MAX_NORMALS_PER_PATH,
@@ -15,8 +15,10 @@ from kolmoverify.noise import (
     Coarsener,
     Increments,
     Normals,
+    join,
     shape_of,
 )
+from kolmoverify.simulation.grid import Grid
 from kolmoverify.simulation.layout import lay_out
 from kolmoverify.simulation.stepper import Carry, Stepper
 
@@ -27,7 +29,8 @@ torch.empty(31 * 2**20, dtype=torch.uint8)
 
 class Track(NamedTuple):
     stepper: Stepper
-    steps: int
+    steps: Any
+    """A count of equal steps, or a `Grid`."""
 
 
 class Stretch(NamedTuple):
@@ -53,11 +56,15 @@ class Sweep:
     def __init__(
         self, tracks: Sequence[Track], x0: Tensor, T: float, seed: int, stream: int = 0
     ) -> None:
+        t0, self.runtime = tracks[0].stepper.t0, tracks[0].stepper.runtime
+        self.grids = [n if isinstance(n, Grid) else Grid.uniform(t0, T, n) for _, n in tracks]
+        self.is_even = all(len(grid.counts) == 1 for grid in self.grids)
+        tracks = [Track(track.stepper, len(g)) for track, g in zip(tracks, self.grids, strict=True)]
         self.tracks, self.x0, self.seed, self.stream = tracks, x0, seed, stream
         self.span = T - tracks[0].stepper.t0
         self.finest = max(track.steps for track in tracks)
         self.noise_dim = tracks[0].stepper.sde.structure.noise_dim
-        self.parents = _refinement_tree([track.steps for track in tracks])
+        self.parents = _refinement_tree([track.steps for track in tracks]) if self.is_even else {}
 
     def needs(self, steps: int) -> set[str]:
         """The inputs that this grid must hold, for itself and the coarser ones."""
@@ -73,6 +80,7 @@ class Sweep:
     ) -> Iterator["Block"]:
         """With `record`, the blocks give x after every step and not only after each chunk. With
         `shared`, they hold only this rank's share of the paths."""
+        ranks = self.runtime.ranks
         noise_width = sum(math.prod(shape_of(n, self.noise_dim)) for n in self.needs(self.finest))
         layout = lay_out(self, noise_width, len(paths), ranks.count if shared else 1, record)
         if noise_width * self.finest > MAX_NORMALS_PER_PATH:
@@ -104,6 +112,9 @@ class Block:
     def stretches(self) -> Iterator[dict[int, Stretch]]:
         """For each chunk of time, the steps that it completes, by the number of the track."""
         sweep = self._sweep
+        if not sweep.is_even:
+            yield from self._uneven_stretches()
+            return
         done = [0] * len(sweep.tracks)
         for increments in self._increments():
             stretches = {}
@@ -119,6 +130,28 @@ class Block:
                     done[number] += len(increments[steps]["dW"])
                     kept = states[:, : len(self.paths)]
                     stretches[number] = Stretch(done[number] - len(states), kept)
+            yield stretches
+
+    def _uneven_stretches(self) -> Iterator[dict[int, Stretch]]:
+        sweep, finest = self._sweep, max(self._sweep.grids, key=len)
+        ends = [finest.nearest(g.elapsed(np.arange(1, len(g) + 1))).tolist() for g in sweep.grids]
+        clocks = [(g.times().tolist(), g.sizes_of().tolist()) for g in sweep.grids]
+        done, held = [0] * len(ends), [({}, 0.0)] * len(ends)  # type: ignore[var-annotated]
+        normals, needs = self._chunking.brownian.normals, sweep.needs(sweep.finest) - {"dW"}
+        for k, h in enumerate(finest.sizes_of().tolist()):
+            brownian = BrownianPaths(normals, sweep.noise_dim, h, sweep.stream)
+            fine, stretches = brownian.increments(range(k, k + 1), self._drawn, needs), {}
+            for number, (stepper, _) in enumerate(sweep.tracks):
+                part, time = held[number]
+                held[number] = (join(part, fine, time / (time + h)) if time else fine, time + h)
+                if ends[number][done[number]] == k + 1:
+                    t, size = (clock[done[number]] for clock in clocks[number])
+                    self.carries[number], states = stepper.advance(
+                        self.carries[number], held[number][0], size, 0, record=False, t0=t
+                    )
+                    stretches[number] = Stretch(done[number], states[:, : len(self.paths)])
+                    done[number], held[number] = done[number] + 1, ({}, 0.0)
+            self.share_done = (k + 1) / len(finest)
             yield stretches
 
     def finish(self) -> list[Tensor]:

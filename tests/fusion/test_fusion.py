@@ -4,22 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from kolmoverify.fusion import LANES, Unsupported, fuse, solve_linear, until_settled
+from kolmoverify.fusion import LANES, Unsupported, solve_linear, until_settled
+from tests.fusion.helpers import compiled, kernel_of
 
 M = torch.tensor([[1.0, 0.0, 2.0], [0.5, -1.0, 0.0], [0.0, 0.3, 1.0]], dtype=torch.float64)
-
-
-def kernel_of(function, x):
-    example = torch.linspace(0.1, 2, LANES * x.shape[1], dtype=x.dtype).view(LANES, -1)
-
-    def step(t, h, carry, inputs):
-        return [function(t, h, carry[0])]
-
-    return fuse(step, 0.0, 0.25, [example], [example])
-
-
-def compiled(function, x):
-    return kernel_of(function, x).run([x], [x[None]], 0.5, 0.25, 1)[0][0]
 
 
 def written_in_place(t, h, x):

@@ -15,8 +15,9 @@ from kolmoverify.learning.labels import Labels, Level, Stream
 from kolmoverify.learning.tallies import Tally
 from kolmoverify.learning.thesis import ThesisRecipe
 from kolmoverify.problems import BUILT_IN_PDES
+from kolmoverify.runtime import Runtime
 
-CPU = torch.device("cpu")
+CPU = Runtime.of("cpu")
 BROWNIAN = kv.SDE(lambda t, x: 0 * x, lambda t, x: torch.ones_like(x), 2)
 
 
