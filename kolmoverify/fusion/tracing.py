@@ -14,9 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from kolmoverify import private_torch, trees
 from kolmoverify.fusion import operations
 from kolmoverify.fusion.graph import BOOL, DOUBLE, KINDS, Graph, TooLarge, Unsupported, Value
 
@@ -32,19 +31,18 @@ def kind_of(dtype: torch.dtype) -> str:
 
 
 def _address(tensor: Tensor) -> int:
-    return 0 if tensor._is_zerotensor() or tensor.is_meta else tensor.untyped_storage().data_ptr()
+    has_no_data = private_torch.is_zero_tensor(tensor) or tensor.is_meta
+    return 0 if has_no_data else tensor.untyped_storage().data_ptr()
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(private_torch.Recorder):
     def __init__(self, graph: Graph) -> None:
+        if private_torch.MISSING:
+            raise Unsupported(f"this torch lacks {private_torch.MISSING[0]}")
         super().__init__()
         self.graph = graph
         # The tensor is kept so that no other takes its address.
         self._shadows: dict[int, tuple[Tensor, np.ndarray]] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first operation would spend a second importing it
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -56,7 +54,7 @@ class Tracer(TorchDispatchMode):
             active_tracer.reset(token)
 
     def traces(self, *values: Any) -> bool:
-        leaves = tree_leaves(values)
+        leaves = trees.leaves(values)
         return any(isinstance(leaf, Tensor) and _address(leaf) in self._shadows for leaf in leaves)
 
     def read(self, tensor: Tensor) -> np.ndarray:
@@ -83,7 +81,8 @@ class Tracer(TorchDispatchMode):
         if tensor.numel() > self.graph.max_nodes:
             raise TooLarge
         kind = _KINDS.get(tensor.dtype, DOUBLE)
-        numbers = np.zeros(tensor.shape) if tensor._is_zerotensor() else np.array(tensor.tolist())
+        is_zero = private_torch.is_zero_tensor(tensor)
+        numbers = np.zeros(tensor.shape) if is_zero else np.array(tensor.tolist())
         return np.asarray(np.frompyfunc(self.graph.constant, 2, 1)(numbers, kind), object)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -159,7 +158,7 @@ class Tracer(TorchDispatchMode):
             entries.extend(self.read(tensor).flat)
             return torch.arange(first, len(entries)).view(tensor.shape)
 
-        moved = func(tree_map_only(Tensor, labels, args[0]), *args[1:], **kwargs)
+        moved = func(trees.map_tensors(labels, args[0]), *args[1:], **kwargs)
         return np.array(entries, object)[moved.numpy()]
 
 

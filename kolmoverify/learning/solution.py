@@ -68,7 +68,7 @@ class Solution(nn.Module):
                 f"{arguments.listed(names)}."
             )
         # Under vmap there are no values to check.
-        if not torch._C._are_functorch_transforms_active():
+        if torch.func.debug_unwrap(given, recurse=False) is given:
             self._check(given)
         values = self.unchecked(given).to(given.device)
         if not isinstance(points, Tensor):

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from kolmoverify import private_torch
+
 Map = Callable[[Tensor], Tensor]
 
 
@@ -14,7 +16,7 @@ def linearize(function: Map, x: Tensor) -> tuple[Tensor, Map]:
     This transposes the backward pass. `torch.func.jvp` gives the same, but it takes a second to
     load and is several times slower per call.
     """
-    if torch._C._are_functorch_transforms_active():
+    if private_torch.may_be_transformed():
         value, backward = torch.func.vjp(function, x)[:2]
         forward = torch.func.vjp(backward, value)[1]
         return value, lambda direction: forward((direction,))[0]

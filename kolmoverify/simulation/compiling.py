@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from kolmoverify import private_torch
 from kolmoverify.fusion import LANES, MAX_NODES, DeviceKernel, Kernel, Step, Unsupported, fuse
 
 Examples: TypeAlias = Callable[[float, int], tuple[Step, Sequence[Tensor], Sequence[Tensor]]]
@@ -44,7 +45,7 @@ class Workload(TorchFunctionMode):
         elif isinstance(result, Tensor):
             self.calls += 1
             size = result.numel() // LANES
-            if result.shape[:1] == (LANES,) and not result._is_view():
+            if result.shape[:1] == (LANES,) and not private_torch.is_view(result):
                 self.entries, self.widest = self.entries + size, max(self.widest, size)
             if getattr(func, "__name__", "") in ("matmul", "mm", "bmm", "linear"):
                 self.products += size * args[0].shape[-1]

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from kolmoverify import arguments
+from kolmoverify import arguments, trees
 from kolmoverify.errors import InputError
 from kolmoverify.fusion import LANES, Kernel, Step, Unsupported
 from kolmoverify.noise import Increments, Noise, shape_of
@@ -125,9 +124,9 @@ class Stepper:
         inputs = [increments[name] for name in self.inputs]
         t0 = self.t0 if t0 is None else t0
         if (kernel := self._compiler.kernel(h, len(carry.x))) is not None:
-            leaves, layout = tree_flatten(carry)
+            leaves = trees.leaves(carry)
             leaves, states = kernel.run(leaves, inputs, t0, h, first_step, record=record)
-            return tree_unflatten(leaves, layout), states
+            return trees.with_leaves(carry, leaves), states
         numbers = torch.arange(first_step, first_step + len(inputs[0]), dtype=torch.float64)
         times, size, visited = t0 + numbers * h, scalar(h), []
         if self._on_arrays:
@@ -170,7 +169,8 @@ class Stepper:
         return workload
 
     def _flattened(self, h: float, paths: int) -> tuple[Step, list[Tensor], list[Tensor]]:
-        leaves, layout = tree_flatten(self.start(spread_rows(self._example, paths)))
+        first = self.start(spread_rows(self._example, paths))
+        leaves = trees.leaves(first)
         if not all(isinstance(leaf, Tensor) and leaf.shape[:1] == (paths,) for leaf in leaves):
             raise Unsupported("its state is not made of tensors with one row per path")
 
@@ -178,8 +178,8 @@ class Stepper:
             t: Tensor, h: Tensor, carry: Sequence[Tensor], drawn: Sequence[Tensor]
         ) -> list[Tensor]:
             increments = dict(zip(self.inputs, drawn, strict=True))
-            moved = self.step(t, h, tree_unflatten(carry, layout), increments)
-            return [leaf.detach() for leaf in tree_flatten(moved)[0]]
+            moved = self.step(t, h, trees.with_leaves(first, carry), increments)
+            return [leaf.detach() for leaf in trees.leaves(moved)]
 
         inputs = [spread_rows(value, paths) for value in self._example_increments(h).values()]
         return flat_step, leaves, inputs
@@ -191,5 +191,4 @@ def scalar(number: float) -> Tensor:
 
 def _detached(carry: Carry) -> Carry:
     """Keeps a step that calls autograd from growing one graph over the whole path."""
-    leaves, layout = tree_flatten(carry)
-    return tree_unflatten([v.detach() if isinstance(v, Tensor) else v for v in leaves], layout)
+    return trees.map_tensors(Tensor.detach, carry)
