@@ -1,5 +1,7 @@
 """The exception and the warnings that users meet."""
 
+import errno
+
 
 class InputError(ValueError):
     """The call is wrong. The message names the argument, its value and the remedy."""
@@ -11,6 +13,18 @@ class TrainingError(InputError):
     def __init__(self, message: str, solution: object = None) -> None:
         super().__init__(message)
         self.solution = solution
+
+
+class WriteError(InputError, OSError):
+    """A file could not be written, as on a full disk. What was there before is still whole."""
+
+    @classmethod
+    def about(cls, place: object, cause: OSError) -> "WriteError":
+        is_full = cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space, or choose another path" if is_full else "Choose another path"
+        error = cls(f"{place} could not be written: {cause.strerror}. {remedy}.")
+        error.errno = cause.errno
+        return error
 
 
 class RankError(RuntimeError):

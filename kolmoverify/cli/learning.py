@@ -50,7 +50,7 @@ def train(
 
     def train_and_write(ranks: Ranks) -> int:
         import kolmoverify as kv
-        from kolmoverify.learning.solution import FINISHED, INTERRUPTED
+        from kolmoverify.learning.record import FINISHED, INTERRUPTED
 
         checkpoint = out.with_name(f"{out.name}.checkpoint")
         ranks.on_first(lambda: _require_free(out, checkpoint, overwrite))
@@ -118,7 +118,7 @@ def _plain_warnings() -> Iterator[None]:
 
 def _require_free(out: Path, checkpoint: Path, overwrite: bool) -> None:
     from kolmoverify.learning import load as load_model
-    from kolmoverify.learning.solution import FINISHED
+    from kolmoverify.learning.record import FINISHED
 
     unfinished = checkpoint.exists() and out.exists() and load_model(out).record.status != FINISHED
     taken = [path for path in (out, *_beside(out).values()) if path.exists()]

@@ -55,10 +55,8 @@ class _Rung:
     change_noise: float
 
 
-def make_plan(
-    labels: Labels, work: float, steps: Sequence[int] | None = None, doublings: int | None = None
-) -> Plan:
-    """`steps` fixes the levels, and `doublings` how far apart they are."""
+def make_plan(labels: Labels, work: float, steps: Sequence[int] | None = None) -> Plan:
+    """`steps` fixes the levels."""
     points = labels.box.sample(POINTS, labels.seed).to(labels.device)
     per_level = min(SHARE_PER_LEVEL * work, MOST_PER_LEVEL)
     if steps or labels.is_exact:
@@ -75,7 +73,7 @@ def make_plan(
             gradients = _why_no_gradients(labels, first.steps, work)
         means, variance = first.means, first.variance
         finest = _finest(labels, rungs, first, work)
-        drops = range(0, (finest // first.steps).bit_length(), doublings or DOUBLINGS)
+        drops = range(0, (finest // first.steps).bit_length(), DOUBLINGS)
         steps = sorted({first.steps, *(finest >> drop for drop in drops)})
     spread = float(means.std()) or abs(float(means[0])) or 1.0
     return Plan(tuple(steps), float(means.mean()), spread, variance, gradients)

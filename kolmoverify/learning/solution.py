@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,35 +9,13 @@ from torch import Tensor, nn
 
 from kolmoverify import arguments
 from kolmoverify.errors import InputError, OutsideBoxWarning
+from kolmoverify.learning import models
 from kolmoverify.learning.error import Error
 from kolmoverify.learning.network import Perceptron
+from kolmoverify.learning.record import Training
 from kolmoverify.problems.kolmogorov import Box
 
 ROWS_AT_ONCE = 2**21  # over the widest layer, so that its activations stay in cache
-FINISHED, NOT_REACHED, INTERRUPTED, FAILED = (
-    "finished",
-    "target not reached",
-    "interrupted",
-    "failed",
-)
-
-
-@dataclass(frozen=True)
-class Training:
-    """How a solution came about. `levels` are the step counts of its labels, `seconds` includes
-    the `error_seconds` spent on the error estimate, and `history` has one row per record."""
-
-    problem: str = ""
-    recipe: str = ""
-    scheme: str = ""
-    seed: int = 0
-    status: str = FINISHED
-    levels: Sequence[int] = ()
-    steps: int = 0
-    seconds: float = 0.0
-    error_seconds: float = 0.0
-    details: dict[str, Any] = field(default_factory=dict)
-    history: Sequence[dict[str, float]] = field(default=(), repr=False)
 
 
 class Solution(nn.Module):
@@ -116,6 +93,16 @@ class Solution(nn.Module):
 
     def save(self, path: Any, *, overwrite: bool = False) -> None:
         """Write one safetensors file, which `kv.load` reads without the problem's code."""
-        from kolmoverify.learning.storage import save_model
+        models.save(self.as_model(), path, overwrite=overwrite)
 
-        save_model(self, path, overwrite=overwrite)
+    def as_model(self) -> models.Model:
+        networks: Any = self.networks
+        return models.Model(self.box, networks, self.centre, self.spread, self.error, self.record)
+
+
+def load(path: Any) -> Solution:
+    """Read a model that `solution.save` or `kolmoverify train` wrote."""
+    model = models.read(path)
+    solution = Solution(model.box, model.networks, model.centre, model.spread)
+    solution.error, solution.record = model.error, model.record
+    return solution

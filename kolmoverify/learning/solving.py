@@ -9,12 +9,13 @@ from typing import Any
 
 from kolmoverify import arguments, progress
 from kolmoverify.errors import InputError, NotReachedWarning, TrainingError
-from kolmoverify.learning.checkpoints import Checkpoints
+from kolmoverify.learning.checkpoints import Call, Checkpoints, open_checkpoints
 from kolmoverify.learning.default import DefaultRecipe
 from kolmoverify.learning.error import require_room_for_the_estimate
 from kolmoverify.learning.labels import Labels, NotFinite
 from kolmoverify.learning.pilot import Plan, make_plan
-from kolmoverify.learning.solution import FINISHED, INTERRUPTED, NOT_REACHED, Solution
+from kolmoverify.learning.record import FINISHED, INTERRUPTED, NOT_REACHED
+from kolmoverify.learning.solution import Solution
 from kolmoverify.learning.thesis import Thesis, ThesisRecipe
 from kolmoverify.learning.training import Budget, Recipe, Run
 from kolmoverify.problems import BUILT_IN_PDES, Kolmogorov
@@ -23,6 +24,7 @@ from kolmoverify.runtime import Runtime
 RECIPES = ("default", "thesis", "thesis-single-level")
 DEFAULT_SECONDS, SECONDS_FOR_A_TARGET = 30.0, 600.0
 FIRST_TRY_STEPS, MOST_GROWTH = 400, 8
+SEED_BITS = 31
 
 
 def solve(
@@ -31,7 +33,7 @@ def solve(
     seconds: float | None = None,
     steps: int | None = None,
     error: float | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     scheme: Any = None,
     levels: Sequence[int] | None = None,
     recipe: str | Thesis = "default",
@@ -61,23 +63,33 @@ def solve(
     error = None if error is None else arguments.positive("error", error)
     if seconds is None and steps is None:
         seconds = SECONDS_FOR_A_TARGET if error else DEFAULT_SECONDS
-    seed, levels = arguments.count("seed", seed, least=0, most=2**32 - 3), _checked_levels(levels)
+    seed = None if seed is None else arguments.count("seed", seed, least=0, most=2**32 - 3)
+    levels = _checked_levels(levels)
     settings = _thesis_settings(recipe, problem, levels)
     name = "thesis" if isinstance(recipe, Thesis) else recipe
     scheme = "euler" if scheme is None and (settings or levels) else scheme
     runtime = Runtime.of(device)
     require_room_for_the_estimate(len(problem.box.names), runtime.device)
-    labels = Labels(problem, scheme, seed, runtime, antithetic=settings is None)
-    call = {"seed": seed, "seconds": seconds, "steps": steps, "error": error, "levels": levels}
-    identity = call | {"recipe": repr(settings), "scheme": labels.scheme_name}
-    checkpoints = Checkpoints(checkpoint, identity, labels)
+    with open_checkpoints(checkpoint, runtime) as checkpoints:
+        seed = runtime.seed(checkpoints.seed if seed is None else seed, SEED_BITS)
+        labels = Labels(problem, scheme, seed, runtime, antithetic=settings is None)
+        call = Call(problem, seed, seconds, steps, error, levels, scheme, settings)
+        checkpoints.belong_to(call)
+        best, last = _train(labels, call, name, checkpoints, started)
+    return _with_outcome(best, last, error)
+
+
+def _train(
+    labels: Labels, call: Call, name: str, checkpoints: Checkpoints, started: float
+) -> tuple[Solution, Solution]:
+    """The best solution and the last one."""
+    problem, error, settings = call.problem, call.error, call.thesis
 
     def plan(budget: Budget) -> Plan:
-        if stored := checkpoints.found.get("plan"):
-            return Plan(**stored)
-        # A checkpoint without a plan was trained on levels that double.
-        doublings = 1 if checkpoints.found else None
-        return runtime.ranks.gather(make_plan(labels, budget.work, levels, doublings), identity)[0]
+        if checkpoints.resumed and checkpoints.resumed.plan:
+            return Plan(**checkpoints.resumed.plan)
+        about = call._replace(problem=None, scheme=labels.scheme_name)  # type: ignore[arg-type]
+        return labels.ranks.gather(make_plan(labels, budget.work, call.levels), about)[0]
 
     def run(budget: Budget, spent: float, began: float) -> Solution:
         try:
@@ -89,11 +101,12 @@ def solve(
         with progress.task(f"Training on {problem.name}") as show:
             return Run(labels, made, budget, checkpoints, began, spent).train(name, show)
 
-    limit = Budget(seconds, steps)
+    limit = Budget(call.seconds, call.steps)
     budget = _next_try(limit, FIRST_TRY_STEPS, 0.0, 0.0) if error else limit
-    if checkpoints.found:
-        budget = Budget(**checkpoints.found["budget"])
-    best = solution = run(budget, checkpoints.found.get("spent", 0.0), started)
+    spent = 0.0
+    if stage := checkpoints.resumed:
+        budget, spent = Budget(stage.seconds, stage.steps), stage.spent
+    best = solution = run(budget, spent, started)
     while error and best.error.high > error and solution.record.status == FINISHED:
         spent = solution.record.seconds
         took = spent - solution.record.history[0]["seconds"]
@@ -106,7 +119,7 @@ def solve(
         budget = _next_try(limit, int(growth * solution.record.steps), spent, growth * took)
         solution = run(budget, spent, time.perf_counter())
         best = min(best, solution, key=lambda each: each.error.high)
-    return _with_outcome(best, solution, error)
+    return best, solution
 
 
 def _next_try(limit: Budget, steps: int, spent: float, expected: float) -> Budget:

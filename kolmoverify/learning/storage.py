@@ -1,9 +1,9 @@
-"""Models and checkpoints: tensors and a JSON header in a safetensors file, with no code."""
+"""The container of models and checkpoints: a safetensors file with a JSON header and a checksum."""
 
-import dataclasses
+import contextlib
+import hashlib
 import json
-import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,35 +13,55 @@ import torch
 from torch import Tensor
 
 from kolmoverify.errors import InputError
-from kolmoverify.learning.error import Distance, Error
-from kolmoverify.learning.network import ACTIVATIONS, Perceptron
-from kolmoverify.learning.solution import Solution, Training
-from kolmoverify.problems.kolmogorov import Box
+from kolmoverify.learning.migrations import MIGRATIONS, Header
 
-VERSIONS = {"model": 1, "checkpoint": 1}
+VERSION = 2
+FIRST_WITH_CHECKSUM = 2
 
 
-def write(path: Any, kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    """The old file stays whole until the new one is on disk."""
-    path = Path(path)
+def encode(kind: str, header: Header, tensors: Mapping[str, Tensor]) -> bytes:
+    """The content of a file. `kind` is "model" or "checkpoint"."""
+    plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     metadata = {
         "format": f"kolmoverify-{kind}",
-        "version": str(VERSIONS[kind]),
+        "version": str(VERSION),
         "header": json.dumps(header),
     }
-    content = safetensors.torch.save(
-        {k: v.detach().cpu().contiguous().clone() for k, v in tensors.items()}, metadata
-    )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    return safetensors.torch.save(plain, metadata | {"checksum": _checksum(metadata, plain)})
 
 
-def read(path: Any, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read(path: Any, kind: str) -> tuple[Header, dict[str, Tensor]]:
+    """The header and the tensors of a file of any version, in the form of the newest."""
+    metadata, tensors = _open(path, kind)
+    with refusing_damage(path):
+        version = int(metadata["version"])
+        if version > VERSION:
+            raise InputError(
+                f"{path} has format version {version}, and this release reads up to {VERSION}: "
+                "upgrade kolmoverify."
+            )
+        has_checksum = version >= FIRST_WITH_CHECKSUM or "checksum" in metadata
+        if has_checksum and metadata["checksum"] != _checksum(metadata, tensors):
+            raise ValueError("its content does not match its checksum")
+        header = json.loads(metadata["header"])
+        for older in range(version, VERSION):
+            header, tensors = MIGRATIONS[kind, older](header, tensors)
+    return header, tensors
+
+
+@contextlib.contextmanager
+def refusing_damage(path: Any) -> Iterator[None]:
+    """Around code that takes a file's content apart."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"{path} is damaged ({cause}): copy or make it again.") from None
+
+
+def _open(path: Any, kind: str) -> tuple[dict[str, str], dict[str, Tensor]]:
     if not Path(path).is_file():
         raise InputError(f"{path} is not a file: give the path of a kolmoverify {kind}.")
     try:
@@ -50,61 +70,22 @@ def read(path: Any, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
             if metadata.get("format") != f"kolmoverify-{kind}":
                 found = metadata.get("format", "another program's file")
                 raise InputError(f"{path} is not a kolmoverify {kind}: its format is {found}.")
-            if int(metadata["version"]) > VERSIONS[kind]:
-                raise InputError(
-                    f"{path} has format version {metadata['version']}, and this release reads up "
-                    f"to {VERSIONS[kind]}: upgrade kolmoverify."
-                )
             # Copies are aligned in memory, which keeps products the same to the last bit.
             names = file.keys()
-            return json.loads(metadata["header"]), {n: file.get_tensor(n).clone() for n in names}
-    except InputError:
-        raise
-    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+            return metadata, {name: file.get_tensor(name).clone() for name in names}
+    except safetensors.SafetensorError as error:
         raise InputError(
             f"{path} is cut short, or is not a kolmoverify {kind} ({error}): copy or make it again."
         ) from None
 
 
-def save_model(solution: Solution, path: Any, *, overwrite: bool) -> None:
-    if Path(path).exists() and not overwrite:
-        raise InputError(f"{path} exists: choose another path, or pass overwrite=True.")
-    box = solution.box
-    header = {
-        "inputs": box.names,
-        "has_time": box.has_time,
-        "centre": solution.centre,
-        "spread": solution.spread,
-        "networks": [
-            {"widths": n.widths, "activation": n.activation, "skip": n.skip}
-            for n in solution.networks
-        ],
-        "error": dataclasses.asdict(solution.error),
-        "training": dataclasses.asdict(solution.record),
-    }
-    write(path, "model", header, {"low": box.low, "high": box.high, **solution.state_dict()})
-
-
-def load(path: Any) -> Solution:
-    """Read a model that `solution.save` or `kolmoverify train` wrote."""
-    header, tensors = read(path, "model")
-    try:
-        if not all(tensor.isfinite().all() for tensor in tensors.values()):
-            raise ValueError("it holds NaN or infinity")
-        box = Box(
-            tuple(header["inputs"]), tensors.pop("low"), tensors.pop("high"), header["has_time"]
-        )
-        if any(each["activation"] not in ACTIVATIONS for each in header["networks"]):
-            raise ValueError("its activation is unknown")
-        with torch.device("meta"):  # the header's sizes allocate nothing before they are checked
-            networks = [Perceptron(**each) for each in header["networks"]]
-        solution = Solution(box, networks, float(header["centre"]), float(header["spread"]))
-        solution.load_state_dict(tensors, assign=True)
-        parts = {name: Distance(**header["error"][name]) for name in ("regression", "bias")}
-        solution.error, solution.record = (
-            Error(**header["error"] | parts),
-            Training(**header["training"]),
-        )
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{path} is damaged ({error}): copy or train it again.") from None
-    return solution
+def _checksum(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for key in ("format", "version", "header"):
+        digest.update(f"{metadata[key]}\n".encode())
+    for name, tensor in sorted(tensors.items()):
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        digest.update(f"{name} {dtype} {list(tensor.shape)}\n".encode())
+        if tensor.numel():
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

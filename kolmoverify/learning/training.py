@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
 import torch
@@ -18,7 +18,8 @@ from kolmoverify.learning.error import UNKNOWN, Error, error_tally, estimate_err
 from kolmoverify.learning.labels import WORK_PER_SECOND, Labels, NotFinite
 from kolmoverify.learning.metrics import metrics
 from kolmoverify.learning.network import Perceptron
-from kolmoverify.learning.solution import FAILED, FINISHED, INTERRUPTED, Solution, Training
+from kolmoverify.learning.record import FAILED, FINISHED, INTERRUPTED, Stage, Training
+from kolmoverify.learning.solution import Solution
 from kolmoverify.learning.tallies import ROUND_WORK
 
 SECONDS_PER_STEP = 7e-3  # typical of the default recipe: it only sizes the pilot and the estimate
@@ -56,16 +57,6 @@ class Budget:
         return WORK_PER_SECOND * min(by_steps, self.seconds or math.inf)
 
 
-@dataclass
-class Position:
-    """How far a run has come. `progress` goes from 0 to 1."""
-
-    step: int = 0
-    seconds: float = 0.0
-    progress: float = 0.0
-    history: list[dict[str, float]] = field(default_factory=list)
-
-
 @contextlib.contextmanager
 def _deferred_interrupt() -> Iterator[threading.Event]:
     """Ctrl-C waits for the end of the step, when the state is whole. A second one does not."""
@@ -100,7 +91,7 @@ class Run:
     ) -> None:
         self.labels, self.recipe, self.budget = labels, recipe, budget
         self._checkpoints, self._spent = checkpoints, spent
-        self.position = Position(**checkpoints.restore(recipe.state))
+        self.position = checkpoints.restore(recipe.state)
         resumed = self.position.seconds
         self._origin = time.perf_counter() - resumed if resumed else started
         self.elapsed, self._interrupted, self._asked = 0.0, False, threading.Event()
@@ -192,13 +183,9 @@ class Run:
 
     def _save(self) -> None:
         self.position.seconds = self.elapsed
-        header = {
-            "position": asdict(self.position),
-            "budget": asdict(self.budget),
-            "spent": self._spent,
-            "plan": self.recipe.plan and asdict(self.recipe.plan),
-        }
-        self._checkpoints.save(header, self.recipe.state)
+        plan, budget = asdict(self.recipe.plan) if self.recipe.plan else {}, self.budget
+        stage = Stage(plan, budget.seconds, budget.steps, self._spent, self.position)
+        self._checkpoints.save(stage, self.recipe.state)
 
     def _training(self, name: str, status: str, fitted: float) -> Training:
         labels, position = self.labels, self.position

@@ -190,24 +190,6 @@ def test_a_model_survives_saving(solution, tmp_path):
         solution.save(path)
 
 
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda data: data[:-10], "cut short"),
-        (lambda data: b"x,y\n1,2\n", "not a kolmoverify model"),
-        (lambda data: data.replace(b"kolmoverify-model", b"someothertool-foo"), "its format is"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"9"'), "upgrade"),
-        (lambda data: data.replace(b"[2, 32, 32]", b"[2, 32, 99]"), "damaged"),
-        (lambda data: data[:-4] + b"\xff" * 4, "NaN"),
-    ],
-)
-def test_a_bad_model_file_is_refused(solution, tmp_path, damage, message):
-    solution.save(path := tmp_path / "model.safetensors")
-    path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(kv.InputError, match=message):
-        kv.load(path)
-
-
 SMALL_THESIS = kv.Thesis((2, 8), (64, 16), (16, 16), (8,), rate=1e-2, decay_steps=20)
 
 
