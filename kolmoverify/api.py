@@ -22,6 +22,7 @@ from kolmoverify.simulation import (
     asian,
     barrier,
     lookback,
+    observed,
     simulate,
     simulate_coupled,
 )
@@ -55,6 +56,7 @@ __all__ = [
     "load",
     "lookback",
     "mlmc",
+    "observed",
     "sampler",
     "scheme",
     "simulate",

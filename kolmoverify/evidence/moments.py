@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -10,14 +11,15 @@ from torch import Tensor
 class Moments:
     """m2, m3 and m4 are sums of powers of the deviations from the mean. `+` merges two samples.
 
+    They are numbers, or from `along` tensors with an entry for each of several samples.
     Reference: Pébay, Sandia report SAND2008-6212.
     """
 
     count: int = 0
-    mean: float = 0.0
-    m2: float = 0.0
-    m3: float = 0.0
-    m4: float = 0.0
+    mean: Any = 0.0
+    m2: Any = 0.0
+    m3: Any = 0.0
+    m4: Any = 0.0
 
     @classmethod
     def of(cls, sample: Tensor) -> "Moments":
@@ -29,6 +31,16 @@ class Moments:
         sums = (sample[0] + shift, square.sum(), square @ deviation, square @ square)
         return cls(len(sample), *map(float, sums))
 
+    @classmethod
+    def along(cls, samples: Tensor) -> "Moments":
+        """Of each row. Nothing is read from the device."""
+        samples = samples.double()
+        deviation = samples - samples[..., :1]
+        shift = deviation.mean(-1)
+        square = deviation.sub_(shift[..., None]) * deviation
+        sums = (square.sum(-1), (square * deviation).sum(-1), (square * square).sum(-1))
+        return cls(samples.shape[-1], samples[..., 0] + shift, *sums)
+
     def __add__(self, other: "Moments") -> "Moments":
         if not (self.count and other.count):
             return self if self.count else other
@@ -37,7 +49,7 @@ class Moments:
         sums = zip(self._about(mean), other._about(mean), strict=True)
         return Moments(count, mean, *(left + right for left, right in sums))
 
-    def _about(self, centre: float) -> tuple[float, float, float]:
+    def _about(self, centre: Any) -> tuple[Any, Any, Any]:
         d, n = self.mean - centre, self.count
         return (
             self.m2 + n * d * d,
@@ -46,14 +58,14 @@ class Moments:
         )
 
     @property
-    def variance(self) -> float:
+    def variance(self) -> Any:
         return self.m2 / (self.count - 1) if self.count > 1 else math.nan
 
     @property
-    def standard_error(self) -> float:
-        return math.sqrt(self.variance / self.count)
+    def standard_error(self) -> Any:
+        return (self.variance / self.count) ** 0.5
 
     @property
     def kurtosis(self) -> float:
-        """3 for a normal law. NaN for a constant sample."""
+        """Of a single sample: 3 for a normal law, and NaN for a constant."""
         return self.count * self.m4 / self.m2 / self.m2 if self.m2 > 0 else math.nan

@@ -7,16 +7,19 @@ from typing import Any
 import torch
 
 from kolmoverify import arguments, progress
-from kolmoverify.errors import NotReachedWarning
-from kolmoverify.multilevel.ladder import Ladder, Payoff
-from kolmoverify.multilevel.planning import Planner
-from kolmoverify.multilevel.rates import BIAS_LEVELS
+from kolmoverify.errors import InputError, NotReachedWarning
+from kolmoverify.multilevel.levels import Grids
+from kolmoverify.multilevel.payoffs import Payoff, dates_of, reader
+from kolmoverify.multilevel.planning import BIAS_LEVELS
 from kolmoverify.multilevel.result import Estimate, summarise
+from kolmoverify.multilevel.rounding import in_float64
+from kolmoverify.multilevel.run import Limits, Run
+from kolmoverify.multilevel.sampler import LevelSampler
 from kolmoverify.noise import MAX_STEPS
 from kolmoverify.runtime import Runtime
-from kolmoverify.schemes import quickest_form
+from kolmoverify.schemes import Scheme, quickest_form
 from kolmoverify.sde import SDE
-from kolmoverify.simulation import PathFunctional, Setup
+from kolmoverify.simulation import PathPayoff, Setup
 
 
 def mlmc(
@@ -27,7 +30,7 @@ def mlmc(
     T: float,
     rmse: float,
     scheme: Any = "euler",
-    seed: int = 0,
+    seed: int | None = None,
     t0: float = 0.0,
     first_steps: int = 1,
     refinement: int = 2,
@@ -41,39 +44,48 @@ def mlmc(
     """Estimate the expected payoff by multilevel Monte Carlo.
 
     Args:
-        payoff: (paths, d) -> (paths,) at time T, or a `PathFunctional` such as `asian(...)`.
+        payoff: (paths, d) -> (paths,) at time T, or a payoff of the path such as `asian(...)` or
+            `observed(...)`. It gets the end time if it names `t`.
         rmse: the target for the root mean squared error, bias included.
-        first_steps, refinement: level l has first_steps * refinement^l steps. Coarse levels that
-            are unstable, or that do not pay, are left out of the sum.
+        seed: by default a new one, which the result records.
+        first_steps, refinement: level l has first_steps * refinement^l steps, or more to hold the
+            dates. Coarse levels that are unstable, or that do not pay, are left out of the sum.
         max_steps, max_cost: limits on the steps of one path and of all paths together. A target
             beyond them returns early with `reached` false and a `NotReachedWarning`.
         single_level: plain Monte Carlo on the finest level, for comparison.
 
     >>> gbm = SDE(lambda t, x: 0 * x, lambda t, x: 0.2 * x, dim=1)
-    >>> estimate = mlmc(gbm, lambda x: (x[:, 0] - 1).relu(), x0=1.0, T=1.0, rmse=1e-3)
+    >>> estimate = mlmc(gbm, lambda x: (x[:, 0] - 1).relu(), x0=1.0, T=1.0, rmse=1e-3, seed=0)
     >>> estimate.reached, round(estimate.value, 2)
     (True, 0.08)
     """
     started = time.perf_counter()
-    rmse, seed = arguments.positive("rmse", rmse), arguments.seed(seed)
+    rmse = arguments.positive("rmse", rmse)
     first_steps = arguments.count("first_steps", first_steps)
     refinement = arguments.count("refinement", refinement, least=2)
-    least_steps = first_steps * refinement**BIAS_LEVELS
-    max_steps = arguments.count("max_steps", max_steps, least=least_steps, most=MAX_STEPS)
+    least = first_steps * refinement**BIAS_LEVELS
+    max_steps = arguments.count("max_steps", max_steps, least=least, most=MAX_STEPS)
     max_cost = arguments.positive("max_cost", max_cost)
-    functional = payoff if isinstance(payoff, PathFunctional) else None
-    if functional is None:
-        arguments.function("payoff", payoff, "x")
-    setup = Setup.of(sde, x0, T, t0, dtype, Runtime.of(device, compile))
-    stepper = setup.stepper(quickest_form(setup.fitting(scheme), setup.sde), functional)
-    ladder = Ladder(setup, stepper, payoff, seed, first_steps, refinement)
-    planner = Planner(
-        ladder, rmse, max_cost=max_cost, max_steps=max_steps, single_level=single_level
-    )
+    runtime = Runtime.of(device, compile)
+    setup, seed = Setup.of(sde, x0, T, t0, dtype, runtime), runtime.seed(seed)
+    chosen, structure = quickest_form(setup.fitting(scheme), setup.sde), setup.sde.structure
+    sampler, exact = _sampler(setup, payoff, chosen, seed), None
+    if setup.x0.dtype == torch.float32:
+        exact = _sampler(*in_float64(setup, payoff), chosen, seed)
+    grids = Grids(setup.t0, setup.T, (*structure.dates, *dates_of(payoff, setup)), first_steps)
+    if (needed := grids.steps(refinement**BIAS_LEVELS)) > max_steps:
+        raise InputError(f"max_steps={max_steps:,} is too few for the dates: pass {needed:,}.")
+    limits = Limits(rmse, structure.least_steps, max_steps, max_cost, single_level)
+    run = Run(sampler, grids, limits, refinement, exact)
     with progress.task("Multilevel Monte Carlo") as show:
-        obstacle = planner.run(show)
-    estimate = summarise(planner, obstacle, rmse, time.perf_counter() - started)
+        obstacle = run.finish(show)
+    estimate = summarise(run, obstacle, time.perf_counter() - started)
     if not estimate.reached:
         message = f"rmse={rmse:g} was not reached: {estimate.reason}."
         warnings.warn(message, NotReachedWarning, stacklevel=2)
     return estimate
+
+
+def _sampler(setup: Setup, payoff: Payoff, scheme: Scheme, seed: int) -> LevelSampler:
+    path = payoff if isinstance(payoff, PathPayoff) else None
+    return LevelSampler(setup, scheme, reader(payoff, setup.T), seed, path=path)

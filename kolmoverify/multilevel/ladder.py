@@ -1,27 +1,32 @@
-"""Samples of a payoff on each level, coupled to the level below."""
+"""What the samples of a multilevel run say of each level."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
-from kolmoverify import arguments
-from kolmoverify.errors import InputError
 from kolmoverify.evidence import Moments
-from kolmoverify.simulation import Carry, PathFunctional, Setup, Stepper, Sweep, Track
+from kolmoverify.multilevel.levels import Grids, Level
+from kolmoverify.multilevel.rates import Decay, Size, decay
+from kolmoverify.multilevel.sampler import LevelSampler
+from kolmoverify.multilevel.tilts import Tilt
 
-Payoff = Callable[[Tensor], Tensor] | PathFunctional
+SAMPLES_PER_KURTOSIS = 10  # a variance is then known to about a third
+# The payoffs beside a difference only serve checks, so later paths save the passes over them.
+CHECKED_PATHS = 2**16
+
+Report = Callable[[int], None]
 
 
 @dataclass
 class Rung:
-    """What is known of one level: the payoff at `steps`, at the next coarser count, and their
-    difference. `fine` also counts the paths that were run without a coarse twin."""
+    """One level's sums: of the payoff on the `fine` and on the `coarse` grid, and of their
+    `difference`. `fine` also counts the paths that ran without a coarse twin. The fine grid is as
+    fine as `steps` equal ones."""
 
+    level: Level
     steps: int
-    coarse_steps: int
+    stream: int
+    paths: int = 0
     fine: Moments = Moments()  # noqa: RUF009 (immutable)
     coarse: Moments = Moments()  # noqa: RUF009
     difference: Moments = Moments()  # noqa: RUF009
@@ -32,7 +37,18 @@ class Rung:
     def is_finite(self) -> bool:
         return not self.blown_up and math.isfinite(self.fine.m4 + self.difference.m4)
 
+    @property
+    def mean_size(self) -> Size:
+        return Size(self.steps, abs(self.difference.mean), self.difference.standard_error)
+
+    @property
+    def variance_size(self) -> Size:
+        sample = self.difference
+        relative = math.sqrt(sample.kurtosis / sample.count) if sample.m2 > 0 else 0.0
+        return Size(self.steps, sample.variance, relative * sample.variance)
+
     def add(self, other: "Rung") -> None:
+        self.paths += other.paths
         self.fine += other.fine
         self.coarse += other.coarse
         self.difference += other.difference
@@ -41,84 +57,110 @@ class Rung:
 
 
 class Ladder:
-    """Level l takes `first_steps * refinement^l` steps, and draws from stream l of the seed."""
+    """Rung l is on `grids[first_splits * refinement^l]`, and draws from stream l of the seed.
+
+    Under a `tilt`, payoffs are weighted about the `centre`.
+    """
 
     def __init__(
         self,
-        setup: Setup,
-        stepper: Stepper,
-        payoff: Payoff,
-        seed: int,
-        first_steps: int = 1,
+        sampler: LevelSampler,
+        grids: Grids,
         refinement: int = 2,
+        *,
+        first_splits: int = 1,
+        tilt: Tilt | None = None,
+        centre: float = 0.0,
     ) -> None:
-        self.setup, self.stepper, self.payoff, self.seed = setup, stepper, payoff, seed
-        self.first_steps, self.refinement = first_steps, refinement
+        self.sampler, self.grids, self.refinement = sampler, grids, refinement
+        self.first_splits, self.tilt, self.centre = first_splits, tilt, centre
         self.rungs: list[Rung] = []
         self.paths_differ = False
 
+    def splits(self, number: int) -> int:
+        return self.first_splits * self.refinement**number
+
     @property
     def next_steps(self) -> int:
-        return self.first_steps * self.refinement ** len(self.rungs)
+        return self.grids.steps(self.splits(len(self.rungs)))
 
     @property
     def cost(self) -> int:
         return sum(rung.cost for rung in self.rungs)
 
+    @property
+    def differences(self) -> list[Rung]:
+        """The rungs that have a finite one."""
+        return [rung for rung in self.rungs[1:] if rung.is_finite]
+
+    @property
+    def mean_decay(self) -> Decay | None:
+        """alpha, from the levels whose mean stands clear of its noise."""
+        return decay([rung.mean_size for rung in self.differences if rung.mean_size.is_resolved])
+
+    @property
+    def variance_decay(self) -> Decay | None:
+        """beta."""
+        return decay([rung.variance_size for rung in self.differences if rung.difference.m2 > 0])
+
+    @property
+    def difference_variances(self) -> list[float]:
+        """For each rung. One with too few telling samples, as for a digital payoff, is not taken at
+        its word: it keeps at least a part of the variance of the rung below."""
+        variances, kurtosis_below = [math.nan], 0.0
+        for rung in self.rungs[1:]:
+            variance, sample = self.variance_of(rung), rung.difference
+            least = variances[-1] / self.refinement**2
+            is_trusted = sample.count >= SAMPLES_PER_KURTOSIS * max(sample.kurtosis, kurtosis_below)
+            variances.append(least if not is_trusted and least > variance else variance)
+            kurtosis_below = sample.kurtosis if rung.is_finite and sample.m2 > 0 else 0.0
+        return variances
+
+    def variance_of(self, rung: Rung) -> float:
+        """Of its difference. If that never varied, the next path is taken to differ by as much as
+        the outcomes that carry the payoff's variance."""
+        if rung.difference.m2 != 0:
+            return rung.difference.variance
+        payoffs = [each.fine for each in (rung, self.rungs[-1]) if each.fine.m2 > 0]
+        return (
+            max((payoff.m4 / payoff.m2 for payoff in payoffs), default=0.0) / rung.difference.count
+        )
+
     def extend(self, paths: int) -> None:
-        self.rungs.append(Rung(self.next_steps, self.rungs[-1].steps if self.rungs else 0))
-        self.sample(len(self.rungs) - 1, paths)
+        number = len(self.rungs)
+        level = self.grids.level(self.splits(number), self.splits(number - 1) if number else 0)
+        self.rungs.append(Rung(level, self.next_steps, stream=number))
+        self.sample(self.rungs[-1], paths)
 
     def sample(
-        self,
-        level: int,
-        paths: int,
-        *,
-        coupled: bool = True,
-        report: Callable[[int], None] = lambda cost: None,
+        self, rung: Rung, paths: int, *, coupled: bool = True, report: Report = lambda cost: None
     ) -> None:
-        """`report` is given the cost of all levels so far."""
-        rung, ranks = self.rungs[level], self.setup.runtime.ranks
-        counts = [rung.steps, rung.coarse_steps] if coupled and level else [rung.steps]
-        tracks = [Track(self.stepper, steps) for steps in counts]
-        sweep = Sweep(tracks, self.setup.x0, self.setup.T, self.seed, stream=level)
-        job, new = (
-            range(rung.fine.count, rung.fine.count + paths),
-            Rung(rung.steps, rung.coarse_steps),
-        )
-        for block in sweep.blocks(job, shared=True):
-            ends = block.finish()
-            values = [self._value(carry)[: len(block.paths)] for carry in block.carries]
-            self.paths_differ = self.paths_differ or bool((ends[0] != ends[0][0]).any())
-            new.cost += sum(counts) * len(block.paths)
-            new.fine += Moments.of(values[0])
-            if len(values) == 2:
-                new.coarse += Moments.of(values[1])
-                new.difference += Moments.of(values[0] - values[1])
-            # A payoff such as x > 1 would hide a NaN, so the states are checked as well.
-            if not sum(part.sum() for part in (*ends, *values)).isfinite():  # type: ignore[union-attr]
-                new.blown_up += int((~torch.column_stack([*ends, *values]).isfinite().all(1)).sum())
+        """Add so many paths to the rung. `report` is given their cost so far."""
+        level, ranks = rung.level if coupled else rung.level.alone, self.sampler.setup.runtime.ranks
+        job = range(rung.paths, rung.paths + paths)
+        still_checked = max(0, CHECKED_PATHS - rung.coarse.count)
+        new = Rung(rung.level, rung.steps, rung.stream)
+        for samples in self.sampler.blocks(level, job, rung.stream, tilt=self.tilt, shared=True):
+            term = samples.term(self.centre)
+            moments = Moments.of(term)
+            if samples.coarse is None:
+                new.fine += moments
+            else:
+                new.difference += moments
+                if checked := len(job[samples.paths.start - job.start : still_checked]):
+                    new.fine += Moments.of(samples.weighted(samples.fine, self.centre)[:checked])
+                    new.coarse += Moments.of(
+                        samples.weighted(samples.coarse, self.centre)[:checked]
+                    )
+            new.paths += len(term)
+            new.cost += level.cost * len(term)
+            if not self.paths_differ:
+                self.paths_differ = bool((samples.ends[0] != samples.ends[0][0]).any())
+            if not math.isfinite(moments.mean):
+                new.blown_up += int((~term.isfinite()).sum())
                 break
-            report(self.cost + ranks.count * new.cost)
-        for part, differ in ranks.gather((new, self.paths_differ), sweep.name(job)):
+            report(ranks.count * new.cost)
+        about = f"seed {self.sampler.seed}, stream {rung.stream}, {level.cost} steps, paths {job}"
+        for part, differ in ranks.gather((new, self.paths_differ), about):
             rung.add(part)
             self.paths_differ |= differ
-
-    def _value(self, carry: Carry) -> Tensor:
-        payoff, x = self.payoff, carry.x
-        with arguments.hint_at_constants():
-            value = (
-                payoff.value(x, carry.memory) if isinstance(payoff, PathFunctional) else payoff(x)
-            )
-        return checked_payoff(value, x).detach().double()
-
-
-def checked_payoff(value: object, x: Tensor) -> Tensor:
-    """The payoff's result as a tensor. NumPy arrays and booleans are welcome."""
-    shape = tuple(getattr(value, "shape", ()))
-    if shape != (len(x),):
-        raise InputError(
-            f"payoff returned a {type(value).__name__} of shape {shape} for x of shape "
-            f"{tuple(x.shape)}: return one number per path, shape ({len(x)},), as x[:, 0] does."
-        )
-    return torch.as_tensor(value, device=x.device)

@@ -1,203 +1,213 @@
-"""Choose levels and sample sizes until the mean squared error meets the target.
+"""Choose the levels of the sum and their sample sizes, from what the ladder holds so far.
 
-Half of it goes to the bias and half to the variance, and samples are shared out in proportion to
-sqrt(variance / cost). Reference: Giles, "Multilevel Monte Carlo path simulation", 2008.
+Half of the mean squared error goes to the bias and half to the variance, and samples are shared out
+in proportion to sqrt(variance / cost). Giles, "Multilevel Monte Carlo path simulation", 2008.
 """
 
 import math
-from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
 
 from kolmoverify.evidence import Moments
-from kolmoverify.multilevel.ladder import Ladder
-from kolmoverify.multilevel.rates import (
-    BIAS_LEVELS,
-    SAMPLES_PER_KURTOSIS,
-    bias_factors,
-    difference_variances,
-)
+from kolmoverify.multilevel.ladder import SAMPLES_PER_KURTOSIS, Ladder, Rung
+from kolmoverify.multilevel.rates import bias_rate, fails_to_fall, remainder
 
-PILOT_PATHS, LEAST_PILOT_PATHS, PILOT_COST = 2048, 128, 2**20
-LEAST_STEPS = 32  # on fewer, a few levels can agree by accident
+BIAS_LEVELS = 3
 LEAST_CONSTANT_PATHS = 2**22
-MOST_UNSTABLE_STEPS = 2**16
 RESOLVING_COST = 2**26  # per level, spent on learning its variance
-GROWTH = 16  # a variance is measured again before its samples grow by more
+# The most by which the payoff's variances on two grids differ on a stable level, and the same
+# where rare paths carry them.
+SPREAD_RATIO, RARE_SPREAD_RATIO = 4.0, 1e4
+PLAINLY = 3.0  # standard errors
+BIAS_GROWTH = 4  # of the samples per round, so that a mean that emerges ends the sampling early
+SURPLUS = 1.02  # spares a round of sampling for each small revision of a variance
+MATERIAL = 0.25  # of the allowed error
+# A mean below this share of the allowed error stays below it even if it doubles on 20 more levels.
+HARMLESS_GROWTH = 2.0**-20
+
+
+class Term(NamedTuple):
+    """Of the sum: the difference on a rung if it is `coupled`, and otherwise its fine payoff."""
+
+    rung: int
+    coupled: bool
+
+
+Wanted = dict[Term, int]
 
 
 class Planner:
-    """The estimate sums the payoff on level `coarsest` and the differences above it."""
+    """The estimate sums the payoff on rung `coarsest` and the differences above it.
 
-    def __init__(
-        self,
-        ladder: Ladder,
-        rmse: float,
-        *,
-        max_cost: float = math.inf,
-        max_steps: int = 2**20,
-        single_level: bool = False,
-    ) -> None:
+    Outcomes that were found but not weighed set `least_paths` for each term, and keep the rungs
+    below `least_coarsest`, which may not reach them, out of the sum.
+    """
+
+    def __init__(self, ladder: Ladder, rmse: float, *, single_level: bool = False) -> None:
         self.ladder, self.rungs = ladder, ladder.rungs
-        self.allowed = rmse / math.sqrt(2)
-        self.max_cost, self.max_steps, self.single_level = max_cost, max_steps, single_level
-        stepper = ladder.stepper
-        self.claimed_alpha = stepper.scheme.order("weak", stepper.sde.structure.classes) or 1.0
-
-    def run(self, show: Callable[[float], None] = lambda share: None) -> str:
-        """Sample until the target is met. Returns "" then, and otherwise why it is not."""
-        while len(self.rungs) <= BIAS_LEVELS or self.rungs[-1].steps < min(
-            LEAST_STEPS, self.max_steps
-        ):
-            self._add_level()
-        while True:
-            wanted = (self._for_variances() or self._for_bias()) if self.is_stable else {}
-            target = self._for_target() if self.is_stable else {}
-            # More levels only add to this, so a hopeless target is given up at once.
-            cost = self.ladder.cost + max(self._cost_of(wanted), self._cost_of(target))
-            if cost > self.max_cost and not self._for_variances():
-                return (
-                    f"it takes {cost:.0e} steps or more: raise max_cost={self.max_cost:g}, or rmse"
-                )
-            if not wanted and self.bias > self.allowed:
-                if obstacle := self._against_more_steps():
-                    return obstacle
-                self._add_level()
-                continue
-            if not (wanted := wanted or target):
-                return self._against_constant_payoff()
-            for (level, coupled), paths in wanted.items():
-                paths = min(paths, GROWTH * self.rungs[level].fine.count)
-                report = lambda spent: show(spent / cost)  # noqa: E731, B023
-                self.ladder.sample(level, paths, coupled=coupled, report=report)
+        self.allowed, self.single_level = rmse / math.sqrt(2), single_level
+        self.least_paths = self.least_coarsest = 0
+        stepper = ladder.sampler.stepper
+        self._claimed_rate = stepper.scheme.order("weak", stepper.sde.structure.classes) or 1.0
 
     @property
     def is_stable(self) -> bool:
         """Whether the finest levels are finite, and agree on the payoff's spread."""
-        finest = self.rungs[-BIAS_LEVELS:]
-        if not all(rung.is_finite for rung in finest):
+        return self.are_stable(self.rungs[-BIAS_LEVELS:])
+
+    def are_stable(self, rungs: list[Rung]) -> bool:
+        if not all(rung.is_finite for rung in rungs):
             return False
-        spreads = [sorted([rung.fine.variance, rung.coarse.variance]) for rung in finest]
-        rare = any(rung.fine.count < SAMPLES_PER_KURTOSIS * rung.fine.kurtosis for rung in finest)
-        factor = 1e4 if rare else 4.0
-        return all(low == 0 or high <= factor * low + self.allowed**2 for low, high in spreads)
+        spreads = [sorted([rung.fine.variance, rung.coarse.variance]) for rung in rungs]
+        is_rare = not all(_is_resolved(rung.fine) for rung in rungs)
+        ratio = RARE_SPREAD_RATIO if is_rare else SPREAD_RATIO
+        return all(low == 0 or high <= ratio * low + self.allowed**2 for low, high in spreads)
+
+    @property
+    def converges(self) -> bool:
+        """Whether the finest differences fall: their means, and their spreads unless those are
+        small. Spreads may stay level, as they do for a scheme whose levels do not couple."""
+        rungs = self.rungs[-BIAS_LEVELS:]
+        finest, x0 = rungs[-1], self.ladder.sampler.setup.x0
+        size = max(abs(finest.fine.mean), float(x0.abs().max()))
+        rounding = torch.finfo(x0.dtype).eps * finest.steps * size
+        is_harmless = finest.mean_size.value <= max(rounding, HARMLESS_GROWTH * self.allowed)
+        if not is_harmless and fails_to_fall([rung.mean_size for rung in rungs]):
+            return False
+        first, last = rungs[0].variance_size, finest.variance_size
+        grows = last.is_resolved and first.is_resolved and last.value > 2 * first.value
+        return not (grows and math.sqrt(last.value) > max(rounding, MATERIAL * self.allowed))
 
     @property
     def coarsest(self) -> int:
-        """The level from which the sum is cheapest. Levels that blew up are never in it."""
+        """The rung from which the sum is cheapest. Rungs that blew up are never in it."""
         last = len(self.rungs) - 1
-        first = max((i + 1 for i, rung in enumerate(self.rungs) if not rung.is_finite), default=0)
+        blown_up = [number for number, rung in enumerate(self.rungs) if not rung.is_finite]
+        first = max(self.least_coarsest, max(blown_up, default=-1) + 1)
         if self.single_level or first > last:
             return last
         # A level on which the payoff never varied says nothing of what it would cost.
         varying = [i for i in range(first, last + 1) if self.rungs[i].fine.m2 > 0]
-        return min(varying or [first], key=lambda level: self._effort(self._variances(level)))
+        differences = self.ladder.difference_variances
+        return min(varying or [first], key=lambda i: self._effort(self._variances(i, differences)))
 
     @property
     def terms(self) -> list[Moments]:
-        first, *others = self.rungs[self.coarsest :]
-        return [first.fine, *(rung.difference for rung in others)]
+        return [self.sample(term) for term in self._variances()]
+
+    @property
+    def value(self) -> float:
+        return sum(term.mean for term in self.terms) if self.rungs[-1].is_finite else math.nan
 
     @property
     def variance(self) -> float:
-        variances = self._variances(self.coarsest)
-        return sum(v / self._sample(*key).count for key, v in variances.items())
+        return sum(v / self.sample(term).count for term, v in self._variances().items())
 
     @property
     def bias(self) -> float:
         """The largest of the estimates from the finest levels, each with its own noise."""
-        if not self.is_stable:
+        if not (self.is_stable and self.converges):
             return math.inf
-        variances = difference_variances(self.rungs)
+        variances = self.ladder.difference_variances
         return max(
-            factor * math.sqrt(sample.mean**2 + variances[level] / sample.count)
-            for level, factor in bias_factors(self.rungs, self.claimed_alpha).items()
-            for sample in [self.rungs[level].difference]
+            factor * math.sqrt(sample.mean**2 + variances[number] / sample.count)
+            for number, factor in self._bias_factors().items()
+            for sample in [self.rungs[number].difference]
         )
 
-    def _add_level(self) -> None:
-        self.ladder.extend(
-            max(LEAST_PILOT_PATHS, min(PILOT_PATHS, PILOT_COST // self.ladder.next_steps))
+    @property
+    def has_endless_variance(self) -> bool:
+        """Whether a few paths still carry a term's variance after all that was spent to learn it,
+        and it is too large to pass over."""
+        return any(
+            not _is_resolved(sample)
+            and sample.count * self.cost(term) >= RESOLVING_COST
+            and sample.count >= self.least_paths
+            and sample.standard_error > MATERIAL * self.allowed
+            for term in self._variances()
+            for sample in [self.sample(term)]
         )
 
-    # A term of the sum is keyed by its level and by whether it is a difference.
+    def sample(self, term: Term) -> Moments:
+        rung = self.rungs[term.rung]
+        return rung.difference if term.coupled else rung.fine
 
-    def _sample(self, level: int, coupled: bool) -> Moments:
-        return self.rungs[level].difference if coupled else self.rungs[level].fine
+    def cost(self, term: Term) -> int:
+        level = self.rungs[term.rung].level
+        return (level if term.coupled else level.alone).cost
 
-    def _cost(self, level: int, coupled: bool) -> int:
-        return self.rungs[level].steps + coupled * self.rungs[level].coarse_steps
+    def cost_of(self, wanted: Wanted) -> int:
+        return sum(paths * self.cost(term) for term, paths in wanted.items())
 
-    def _cost_of(self, wanted: dict[tuple[int, bool], int]) -> int:
-        return sum(paths * self._cost(*key) for key, paths in wanted.items())
-
-    def _variances(self, coarsest: int) -> dict[tuple[int, bool], float]:
-        differences = list(enumerate(difference_variances(self.rungs)))[coarsest + 1 :]
-        first = {(coarsest, False): self.rungs[coarsest].fine.variance}
-        return first | {(level, True): variance for level, variance in differences}
-
-    def _effort(self, variances: dict[tuple[int, bool], float]) -> float:
-        return sum(math.sqrt(v * self._cost(*key)) for key, v in variances.items())
-
-    def _shortfall(self, needed: dict[tuple[int, bool], float]) -> dict[tuple[int, bool], int]:
-        counts = {key: self._sample(*key).count for key in needed}
-        # The 2% spares a round of sampling for each small revision of a variance.
-        return {
-            key: math.ceil(1.02 * n) - counts[key] for key, n in needed.items() if n > counts[key]
-        }
-
-    def _for_variances(self) -> dict[tuple[int, bool], int]:
+    def for_variances(self) -> Wanted:
         """Paths that it takes to know each variance, where rare paths carry it."""
         needed = {}
-        for key in self._variances(self.coarsest):
-            sample, coupled = self._sample(*key), key[1]
-            unseen = 0 if coupled or not self.ladder.paths_differ else LEAST_CONSTANT_PATHS
-            paths = SAMPLES_PER_KURTOSIS * sample.kurtosis if sample.m2 > 0 else unseen
-            needed[key] = min(paths, RESOLVING_COST / self._cost(*key))
-        if not any(rung.fine.m2 > 0 for rung in self.rungs) and self.ladder.paths_differ:
-            finest = (len(self.rungs) - 1, True)
-            needed[finest] = min(LEAST_CONSTANT_PATHS, RESOLVING_COST / self._cost(*finest))
-        return self._shortfall(needed)
-
-    def _for_bias(self) -> dict[tuple[int, bool], int]:
-        """Paths that it takes to tell whether the bias is small, unless it is plainly not."""
-        variances, needed = difference_variances(self.rungs), {}
-        for level, factor in bias_factors(self.rungs, self.claimed_alpha).items():
-            sample = self.rungs[level].difference
-            if factor * (abs(sample.mean) - 3 * sample.standard_error) > self.allowed:
-                return {}
-            # Growing by steps lets a mean that emerges from the noise end the search early.
-            paths = variances[level] * (2 * factor / self.allowed) ** 2
-            needed[level, True] = min(paths, 4 * sample.count)
-        return self._shortfall(needed)
-
-    def _for_target(self) -> dict[tuple[int, bool], int]:
-        if self.variance <= self.allowed**2:
-            return {}
-        variances = self._variances(self.coarsest)
-        scale = self._effort(variances) / self.allowed**2
+        for term in self._variances():
+            sample = self.sample(term)
+            if sample.m2 > 0:
+                needed[term] = SAMPLES_PER_KURTOSIS * sample.kurtosis
+            elif self.ladder.paths_differ and not term.coupled:
+                needed[term] = LEAST_CONSTANT_PATHS
+        if self.ladder.paths_differ and not any(rung.fine.m2 > 0 for rung in self.rungs):
+            needed[Term(len(self.rungs) - 1, coupled=True)] = LEAST_CONSTANT_PATHS
         return self._shortfall(
-            {k: scale * math.sqrt(v / self._cost(*k)) for k, v in variances.items()}
+            {term: min(paths, RESOLVING_COST / self.cost(term)) for term, paths in needed.items()}
         )
 
-    def _against_more_steps(self) -> str:
-        steps, finest = self.ladder.next_steps, self.rungs[-1]
-        if not self.is_stable and steps > min(self.max_steps, MOST_UNSTABLE_STEPS):
-            if not finest.blown_up:
-                return f"the levels still disagree at {finest.steps:,} steps: use a stabler scheme"
-            return (
-                f"{finest.blown_up:,} of {finest.fine.count:,} paths or payoffs are not finite "
-                f"even at {finest.steps:,} steps: use a stabler scheme, and check the payoff's "
-                "domain"
-            )
-        if steps > self.max_steps:
-            return f"the bias is still {self.bias:.2g}: raise max_steps={self.max_steps:,}, or rmse"
-        if self.ladder.cost + 2 * steps * LEAST_PILOT_PATHS > self.max_cost:
-            return f"the bias is still {self.bias:.2g}: raise max_cost={self.max_cost:g}, or rmse"
-        return ""
+    def for_bias(self) -> Wanted:
+        """Paths that it takes to tell whether the bias is small, unless it is plainly not."""
+        variances, needed = self.ladder.difference_variances, {}
+        for number, factor in self._bias_factors().items():
+            sample = self.rungs[number].difference
+            if factor * (abs(sample.mean) - PLAINLY * sample.standard_error) > self.allowed:
+                return {}
+            # Its noise then takes half of the allowed bias.
+            paths = variances[number] * (2 * factor / self.allowed) ** 2
+            needed[Term(number, coupled=True)] = min(paths, BIAS_GROWTH * sample.count)
+        return self._shortfall(needed)
 
-    def _against_constant_payoff(self) -> str:
-        if self.ladder.paths_differ and not any(term.m2 > 0 for term in self.terms):
-            return (
-                f"the payoff was the same on all {self.terms[0].count:,} paths, so a rarer outcome "
-                "of unknown size may have been missed: check it, or use importance sampling"
-            )
-        return ""
+    def for_target(self) -> Wanted:
+        """Paths that it takes to meet the allowed variance, and every outcome that is known."""
+        variances = self._variances()
+        scale = self._effort(variances) / self.allowed**2 if self.variance > self.allowed**2 else 0
+        needed, least = {}, self.least_paths
+        for term, variance in reversed(variances.items()):
+            needed[term] = max(least, scale * math.sqrt(variance / self.cost(term)))
+            # Coarse grids meet far outcomes less often. They are cheaper too, so none gets fewer
+            # paths than a finer one.
+            least = max(least, self.sample(term).count / SURPLUS**2)
+        return self._shortfall(needed)
+
+    def _bias_factors(self) -> dict[int, float]:
+        """For each of the finest rungs, the bias left after the last as a multiple of its mean."""
+        rate = bias_rate(self.ladder.mean_decay, self._claimed_rate)
+        left, finest = remainder(rate, self.ladder.refinement), self.rungs[-1].steps
+        numbers = range(len(self.rungs))[-BIAS_LEVELS:]
+        return {number: left * (self.rungs[number].steps / finest) ** rate for number in numbers}
+
+    def _variances(
+        self, coarsest: int | None = None, differences: list[float] | None = None
+    ) -> dict[Term, float]:
+        """Of one sample of each term, for the sum from this rung or from the cheapest."""
+        coarsest = self.coarsest if coarsest is None else coarsest
+        differences = differences or self.ladder.difference_variances
+        above = range(coarsest + 1, len(self.rungs))
+        first = {Term(coarsest, coupled=False): self.rungs[coarsest].fine.variance}
+        return first | {Term(number, coupled=True): differences[number] for number in above}
+
+    def _effort(self, variances: dict[Term, float]) -> float:
+        return sum(math.sqrt(v * self.cost(term)) for term, v in variances.items())
+
+    def _shortfall(self, needed: dict[Term, float]) -> Wanted:
+        counts = {term: self.sample(term).count for term in needed}
+        return {
+            term: math.ceil(SURPLUS * paths) - counts[term]
+            for term, paths in needed.items()
+            if paths > counts[term]
+        }
+
+
+def _is_resolved(sample: Moments) -> bool:
+    """Whether enough paths carry its variance. A constant sample has none to carry."""
+    return not sample.count < SAMPLES_PER_KURTOSIS * sample.kurtosis

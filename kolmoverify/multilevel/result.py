@@ -5,15 +5,16 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from kolmoverify.evidence import quantile
-from kolmoverify.multilevel.planning import Planner
-from kolmoverify.multilevel.rates import mean_decay, variance_decay
+from kolmoverify.multilevel.ladder import Rung
+from kolmoverify.multilevel.run import Run
+from kolmoverify.multilevel.tails import rarest
 
 if TYPE_CHECKING:
     import pandas
 
 
 @dataclass(frozen=True)
-class Level:
+class LevelRow:
     """`mean`, `variance` and `kurtosis` are those of the term in the sum: the payoff on the
     coarsest level that is `used`, and otherwise its difference from the level below.
 
@@ -38,9 +39,12 @@ class Level:
 class Estimate:
     """`error` is the estimated root mean squared error, made of `standard_error` and `bias`.
 
-    `cost` counts time steps, and `samples` paths, pilot runs included. The means of the level
-    differences fall like steps^-alpha, their variances like steps^-beta, and the cost of a sample
-    grows like steps^gamma. A rate that the levels do not resolve is None.
+    `cost` counts time steps, and `samples` paths, pilots and checks included. The means of the
+    level differences fall like steps^-alpha, their variances like steps^-beta, and the cost of a
+    sample grows like steps^gamma. A rate that the levels do not resolve is None.
+
+    An outcome with a chance below `rarest` may have been missed, if scaling the noise does not make
+    it common. `tilted` says whether rare outcomes were found, and weighed by importance sampling.
     """
 
     value: float
@@ -56,9 +60,11 @@ class Estimate:
     beta: float | None
     gamma: float
     telescopes: bool
-    levels: tuple[Level, ...]
+    levels: tuple[LevelRow, ...]
     rmse: float
     seed: int
+    rarest: float
+    tilted: bool
 
     def table(self) -> "pandas.DataFrame":
         import pandas
@@ -71,28 +77,35 @@ class Estimate:
             f"{k} {'unresolved' if v is None else f'{v:.2f}'}" for k, v in rates.items()
         )
         status = "reached" if self.reached else f"NOT reached: {self.reason}"
+        weighed = "Rare outcomes were found and weighed. " if self.tilted else ""
         return (
             f"{self.value:.8g} with error {self.error:.2g} (rmse={self.rmse:g} {status})\n"
             f"{self.samples:,} samples, {self.cost:,} steps, {self.seconds:.2f} s; {shown}\n"
+            f"{weighed}An outcome rarer than {self.rarest:.1g} may have been missed.\n"
             + self.table().to_string(index=False, float_format="{:.3g}".format)
         )
 
 
-def summarise(planner: Planner, obstacle: str, rmse: float, seconds: float) -> Estimate:
-    rungs, coarsest = planner.rungs, planner.coarsest
+def summarise(run: Run, obstacle: str, seconds: float) -> Estimate:
+    ladder, planner = run.ladder, run.planner
+    rungs, coarsest = ladder.rungs, planner.coarsest
     levels = []
     for number, rung in enumerate(rungs):
         term = rung.fine if number in (0, coarsest) else rung.difference
-        gap = 0.0
-        if number:
-            below = rungs[number - 1].fine
-            # Pooled, as a sample with few rare outcomes understates its own variance.
-            spread = (below + rung.coarse).variance * (1 / below.count + 1 / rung.coarse.count)
-            gap = abs(below.mean - rung.coarse.mean) / math.sqrt(spread) if spread > 0 else 0.0
-        statistics = (term.count, term.mean, term.variance, term.kurtosis)
-        payoff = (rung.fine.mean, rung.fine.variance)
-        used = number >= coarsest
-        levels.append(Level(rung.steps, used, *statistics, *payoff, gap, rung.blown_up, rung.cost))
+        row = LevelRow(
+            steps=len(rung.level.fine),
+            used=number >= coarsest,
+            samples=term.count,
+            mean=term.mean,
+            variance=term.variance,
+            kurtosis=term.kurtosis,
+            payoff_mean=rung.fine.mean,
+            payoff_variance=rung.fine.variance,
+            telescoping=_telescoping(rungs[number - 1], rung) if number else 0.0,
+            blown_up=rung.blown_up,
+            cost=rung.cost,
+        )
+        levels.append(row)
     # Twice the usual bound, since payoffs are skewed and the finest levels have few samples.
     telescopes = all(level.telescoping < 2 * quantile() for level in levels[coarsest + 1 :])
     if not telescopes:
@@ -100,24 +113,32 @@ def summarise(planner: Planner, obstacle: str, rmse: float, seconds: float) -> E
             "a step size gives one mean as the fine path and another as the coarse: check that the "
             "scheme and the payoff keep no hidden state"
         )
-    alpha, beta = mean_decay(rungs), variance_decay(rungs)
-    finest, before = rungs[-1], rungs[-2]
-    cost_ratio = (finest.steps + finest.coarse_steps) / (before.steps + before.coarse_steps)
+    alpha, beta = ladder.mean_decay, ladder.variance_decay
+    cost_ratio = rungs[-1].level.cost / rungs[-2].level.cost
     return Estimate(
-        value=sum(term.mean for term in planner.terms) if finest.is_finite else math.nan,
-        error=math.hypot(math.sqrt(planner.variance), planner.bias),
+        value=planner.value,
+        error=math.hypot(math.sqrt(planner.variance), run.bias),
         reached=not obstacle,
         reason=obstacle,
         standard_error=math.sqrt(planner.variance),
-        bias=planner.bias,
-        samples=sum(rung.fine.count for rung in rungs),
-        cost=planner.ladder.cost,
+        bias=run.bias,
+        samples=run.other_paths + sum(rung.paths for rung in rungs),
+        cost=run.cost,
         seconds=seconds,
         alpha=alpha.rate if alpha else None,
         beta=beta.rate if beta else None,
-        gamma=math.log(cost_ratio) / math.log(finest.steps / before.steps),
+        gamma=math.log(cost_ratio) / math.log(ladder.refinement),
         telescopes=telescopes,
         levels=tuple(levels),
-        rmse=rmse,
-        seed=planner.ladder.seed,
+        rmse=run.limits.rmse,
+        seed=run.sampler.seed,
+        rarest=rarest(run.plain_paths),
+        tilted=ladder.tilt is not None,
     )
+
+
+def _telescoping(below: Rung, rung: Rung) -> float:
+    # Pooled, as a sample with few rare outcomes understates its own variance.
+    pooled = (below.fine + rung.coarse).variance
+    spread = pooled * (1 / below.fine.count + 1 / rung.coarse.count)
+    return abs(below.fine.mean - rung.coarse.mean) / math.sqrt(spread) if spread > 0 else 0.0

@@ -1,7 +1,16 @@
 """Step coupled paths in blocks, on any device."""
 
 from kolmoverify.simulation.flows import affine_flows
-from kolmoverify.simulation.functionals import PathFunctional, asian, barrier, lookback
+from kolmoverify.simulation.functionals import (
+    Observed,
+    PathFunctional,
+    PathPayoff,
+    asian,
+    barrier,
+    given_time,
+    lookback,
+    observed,
+)
 from kolmoverify.simulation.grid import Grid
 from kolmoverify.simulation.paths import simulate, simulate_coupled
 from kolmoverify.simulation.setup import Setup
@@ -12,7 +21,9 @@ __all__ = [
     "Block",
     "Carry",
     "Grid",
+    "Observed",
     "PathFunctional",
+    "PathPayoff",
     "Setup",
     "Stepper",
     "Sweep",
@@ -20,7 +31,9 @@ __all__ = [
     "affine_flows",
     "asian",
     "barrier",
+    "given_time",
     "lookback",
+    "observed",
     "scalar",
     "simulate",
     "simulate_coupled",

@@ -20,7 +20,7 @@ from kolmoverify.evidence import (
     Series,
     Verdict,
 )
-from kolmoverify.multilevel import Estimate, Ladder, Planner, mlmc
+from kolmoverify.multilevel import Estimate, Grids, LevelSampler, Limits, Run, mlmc, reader
 from kolmoverify.problems.gbm_formulas import GBMFormulas
 from kolmoverify.problems.geometric import RAINBOW_RATE, RAINBOW_T, rainbow_variances
 from kolmoverify.schemes import BUILT_IN
@@ -275,11 +275,15 @@ def _simulated_costs(seed: int) -> Iterator[Finding]:
 def multilevel_accuracy(seed: int) -> Iterator[Finding]:
     assert GBM.payoff is not None
     setup, eps, exact = GBM.setup(), 2.0**-7, FORMULAS.expectation(IDENTITY)
-    stepper, squares, errors = setup.stepper(BUILT_IN["euler"], compile=True), GroupedMeans(), []
+    compiled = replace(setup, runtime=setup.runtime.compiling(True))
+    # One sampler serves all the runs, so that its step is compiled once.
+    sampler = LevelSampler(compiled, BUILT_IN["euler"], reader(GBM.payoff, setup.T), seed)
+    squares, errors = GroupedMeans(), []
     for run in range(MOST_RUNS):
-        planner = Planner(Ladder(setup, stepper, GBM.payoff, seed * MOST_RUNS + run), eps)
-        planner.run()
-        errors.append((sum(term.mean for term in planner.terms) - exact) / eps)
+        sampler.seed = seed * MOST_RUNS + run
+        estimation = Run(sampler, Grids(setup.t0, setup.T), Limits(eps))
+        estimation.finish()
+        errors.append((estimation.planner.value - exact) / eps)
         squares.add(torch.tensor(errors[-1:]) ** 2, run)
         if (run + 1) % RUNS_PER_LOOK == 0:
             verdicts = {_rmse_at_most(squares, bound).verdict for bound in (1.0, 1 / 3)}

@@ -114,7 +114,7 @@ def test_the_table_gives_the_rates(scheme, beta, refinement, seed):
     table = run.table()
     assert run.telescopes
     assert run.value == pytest.approx(table["mean"][table.used].sum())
-    assert run.cost == table.cost.sum()
+    assert table.cost.sum() < run.cost < 1.25 * table.cost.sum()  # the rest went to the checks
     assert "reached" in repr(run)
 
 
@@ -146,7 +146,7 @@ def drifting_payoff():
     [
         ({"rmse": 1e-9}, "max_cost"),
         ({"sde": problems.gbm().sde, "max_steps": 16}, "max_steps"),
-        ({"payoff": lambda x: x[:, 0] > 9}, "same on all"),
+        ({"payoff": lambda x: x[:, 0] > 1e9}, "same on all"),
         ({"payoff": lambda x: (x[:, 0] - 1).log()}, "not finite"),
         (
             {

@@ -1,0 +1,154 @@
+"""What a round of the search of the tails met, and what that says of the payoff's law."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+from kolmoverify.multilevel.sampler import Samples
+from kolmoverify.multilevel.tilts import Tilt
+
+UNSEEN = 3  # an outcome that N paths never met has a chance below 3 / N, with 95% confidence
+TAIL_CHANCE = 2e-3  # a pilot of 2,048 paths misses an outcome this likely once in 60 runs
+TAIL_SHARE = 1 / 3  # of the variance. A normal law has 2% there, and a call on GBM 7%
+SIZE_BAND = 4.0  # outcomes within this factor of each other count as one size
+WEIGHED_BY = 4  # effective paths, that it takes to say how likely a size is
+UNSTABLE_RATIO = 30.0  # between the states on two grids; a true tail moves both alike
+# The weights of paths about 5 and 9 standard deviations out.
+FAR_WEIGHT, FARTHEST_WEIGHT = math.exp(-12.5), math.exp(-40.5)
+STILL_GROWING = 0.1  # what the farthest paths add to the mean, over what the far ones do
+
+
+def effective_count(weights: Tensor) -> float:
+    """How many equal weights would average as well as these."""
+    if not len(weights) or weights.max() <= 0:
+        return 0.0
+    relative = weights / weights.max()
+    return float(relative.sum() ** 2 / relative.square().sum())
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Each tensor has a row per path, on the CPU. `fine` and `coarse` are the payoffs less their
+    centre, and 0 where the scheme was unstable. `chances` are the weights over the number of paths,
+    so they add up to probabilities."""
+
+    fine: Tensor
+    coarse: Tensor
+    weights: Tensor
+    chances: Tensor
+    modes: Tensor
+    component: Tensor
+    scale: Tensor
+    is_plain: Tensor
+
+    @classmethod
+    def of(
+        cls, blocks: Iterable[Samples], tilt: Tilt, centre: float | None
+    ) -> tuple["Outcomes", float]:
+        """Also returns the centre. Unless it is given, it is the median of the plain paths."""
+        columns = zip(*map(_columns, blocks), strict=True)
+        fine, coarse, weights, modes, component = (torch.cat(each).cpu() for each in columns)
+        is_plain = tilt.is_plain[component]
+        if centre is None:
+            centre = float(fine[is_plain].nanmedian().nan_to_num(0.0))
+        fine, coarse = ((each - centre).nan_to_num(0.0) for each in (fine, coarse))
+        chances, scale = weights / len(weights), tilt.scales[component]
+        return cls(fine, coarse, weights, chances, modes, component, scale, is_plain), centre
+
+    def __getitem__(self, rows: Tensor) -> "Outcomes":
+        return replace(self, **{f.name: getattr(self, f.name)[rows] for f in fields(self)})
+
+    def __add__(self, other: "Outcomes") -> "Outcomes":
+        names = [f.name for f in fields(self)]
+        return Outcomes(*(torch.cat([getattr(self, n), getattr(other, n)]) for n in names))
+
+    @property
+    def agreed(self) -> Tensor:
+        """The part of each outcome that both grids give."""
+        least = torch.minimum(self.fine.abs(), self.coarse.abs())
+        return torch.where(self.fine * self.coarse > 0, least.copysign(self.fine), 0.0)
+
+    @property
+    def variance(self) -> float:
+        return float(self.chances @ self.fine**2 - (self.chances @ self.fine) ** 2)
+
+    def needs_a_tilt(self, tolerance: float) -> bool:
+        """Whether paths too rare for a pilot carry the payoff's variance, or its change's."""
+        if not self.fine[self.is_plain].any():
+            tolerance = 0.0  # or plain paths would report a value with no error at all
+        for sizes in (self.fine.abs(), (self.fine - self.coarse).abs()):
+            tail = self.tail_chances(sizes)
+            if tail @ sizes > tolerance and tail @ sizes**2 > TAIL_SHARE * (
+                self.chances @ sizes**2
+            ):
+                return True
+        return False
+
+    def tail_chances(self, sizes: Tensor) -> Tensor:
+        """The chances of the largest sizes, up to `TAIL_CHANCE` in all, and 0 for the others."""
+        order = sizes.argsort(descending=True, stable=True)
+        ordered = self.chances[order]
+        room = (TAIL_CHANCE - (ordered.cumsum(0) - ordered)).relu()
+        return torch.empty_like(ordered).index_copy_(0, order, torch.minimum(ordered, room))
+
+    def is_unbounded(self, tolerance: float) -> bool:
+        """Whether the payoff grows as fast as its outcomes get rare, as far out as paths went."""
+        parts = self.chances * self.fine.abs()
+        farthest = float(parts[self.weights < FARTHEST_WEIGHT].sum())
+        far = float(parts[(self.weights >= FARTHEST_WEIGHT) & (self.weights < FAR_WEIGHT)].sum())
+        return farthest > tolerance or farthest > STILL_GROWING * far > 0
+
+    def largest_unweighed(self, discovered: "Outcomes", tolerance: float) -> float:
+        """The largest outcome of the scaled paths that may matter, and whose chance these weighted
+        paths do not give. 0 if there is none."""
+        largest = 0.0
+        for sign in (1.0, -1.0):
+            found, weighted = sign * discovered.agreed, sign * self.fine
+            top = float(found.max())
+            # An outcome matters no more than its size, and one that is common needs no weights.
+            common = float(weighted[self.is_plain].quantile(1 - 10 * TAIL_CHANCE))
+            while top > max(tolerance, common, largest):
+                bottom = top / SIZE_BAND
+                in_band = (weighted > bottom) & (weighted <= SIZE_BAND * top)
+                is_weighed = effective_count((self.chances * weighted)[in_band]) >= WEIGHED_BY
+                if not is_weighed and top * discovered.chance_of(found > bottom) > tolerance:
+                    largest = top
+                top = float(torch.where(found <= bottom, found, 0.0).max())
+        return largest
+
+    def chance_of(self, is_met: Tensor) -> float:
+        """A bound on the plain chance of an event, from how often these scaled paths met it.
+
+        Of all events with a convex complement, a half-space gains least from scaling. Landau and
+        Shepp, "On the supremum of a Gaussian process", Sankhya A, 1970.
+        """
+        if is_met[self.scale < 1].any():
+            return 1.0  # it lies inwards, so the bound does not hold
+        normal, bound = NormalDist(), 1.0
+        for scale in self.scale[self.scale > 1].unique().tolist():
+            met = is_met[self.scale == scale]
+            frequency = (int(met.sum()) + UNSEEN) / len(met)
+            if frequency < 0.5:
+                bound = min(bound, math.erfc(-scale * normal.inv_cdf(frequency) / 2**0.5) / 2)
+        return bound
+
+
+def _columns(samples: Samples) -> tuple[Tensor, ...]:
+    """The payoffs are NaN where a grid was unstable."""
+    assert samples.weights is not None
+    assert samples.modes is not None
+    assert samples.component is not None
+    fine = samples.fine.detach().double()
+    coarse = fine if samples.coarse is None else samples.coarse.detach().double()
+    if fine.ndim == 2:
+        fine, coarse = fine[:, 0], coarse[:, 0]
+    reach = torch.stack([end.detach().abs().amax(1) for end in samples.ends])
+    usual = reach[0].nanmedian()
+    is_stable = reach.amax(0) <= UNSTABLE_RATIO * (reach.amin(0) + usual)
+    is_sound = is_stable & fine.isfinite() & coarse.isfinite()
+    fine, coarse = (each.masked_fill(~is_sound, math.nan) for each in (fine, coarse))
+    return fine, coarse, samples.weights, samples.modes, samples.component

@@ -1,0 +1,323 @@
+"""One multilevel run: sample what the planner asks for, and check what it takes for granted."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kolmoverify.evidence import Moments
+from kolmoverify.multilevel.ladder import Ladder, Rung
+from kolmoverify.multilevel.levels import Grids, Level
+from kolmoverify.multilevel.planning import BIAS_LEVELS, PLAINLY, Planner, Wanted
+from kolmoverify.multilevel.sampler import LevelSampler
+from kolmoverify.multilevel.stalling import steps_that_keep_the_drift
+from kolmoverify.multilevel.tails import FIRST_PATHS, MOST_PATHS, search_tails
+
+PILOT_PATHS, LEAST_PILOT_PATHS, PILOT_COST = 2048, 128, 2**20
+LEAST_FINEST_STEPS = 32  # on fewer, a few levels can agree by accident
+LEAST_SEARCH_STEPS = 16  # fewer Euler steps cannot reach the tails of a product
+MOST_UNSTABLE_STEPS = 2**16
+# Levels that a staggered grid contradicts are refined so often and so far, before the run gives up.
+LEAST_CONTRADICTIONS, MOST_CONTRADICTED_STEPS = 3, 2**9
+GROWTH = 16  # a variance is measured again before its samples grow by more
+NEGLECTED = 0.5  # of the rmse: what an outcome may add to the mean, and still be passed over
+# Rung l draws from stream l.
+SEARCH_STREAM, STATES_STREAM, ROUNDING_STREAM, FIRST_STAGGERED_STREAM = 64, 65, 66, 128
+
+
+class NotReached(Exception):
+    """The message says why, and what to do."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The levels that decide the bias have at least `least_steps`. The others are the user's."""
+
+    rmse: float
+    least_steps: int = 1
+    max_steps: int = 2**20
+    max_cost: float = math.inf
+    single_level: bool = False
+
+
+class Run:
+    """`exact` is the same sampler in float64, if the job is in float32."""
+
+    def __init__(
+        self,
+        sampler: LevelSampler,
+        grids: Grids,
+        limits: Limits,
+        refinement: int = 2,
+        exact: LevelSampler | None = None,
+    ) -> None:
+        self.sampler, self.limits, self._exact = sampler, limits, exact
+        self._start(Ladder(sampler, grids, refinement))
+        self._least_steps = limits.least_steps
+        self._confirmed: Rung | None = None
+        self._contradictions = 0
+        self.rounding = 0.0
+        """The bias that float32 adds."""
+        self.is_refuted = False
+        """A check showed that the levels say nothing of the error."""
+        self.other_paths = self.other_cost = self._searched_plain_paths = 0
+        """Of the checks, and of the pilot before a tilt."""
+
+    @property
+    def cost(self) -> int:
+        return self.ladder.cost + self.other_cost
+
+    @property
+    def bias(self) -> float:
+        return math.inf if self.is_refuted else self.planner.bias + self.rounding
+
+    @property
+    def plain_paths(self) -> float:
+        """With the plain law, on grids that are fine enough to reach the tails."""
+        ladder = self.ladder
+        paths = sum(rung.paths for rung in ladder.rungs if rung.steps >= LEAST_SEARCH_STEPS)
+        return self._searched_plain_paths + paths * (ladder.tilt.plain_share if ladder.tilt else 1)
+
+    def finish(self, show: Callable[[float], None] = lambda share: None) -> str:
+        """Sample until the target is met. Returns "" then, and otherwise why it is not."""
+        try:
+            self._settle()
+            self._require_the_drift()
+            self._search_the_tails()
+            self._meet_the_target(show)
+        except NotReached as obstacle:
+            return str(obstacle)
+        return ""
+
+    def _start(self, ladder: Ladder) -> None:
+        self.ladder = ladder
+        self.planner = Planner(ladder, self.limits.rmse, single_level=self.limits.single_level)
+
+    def _settle(self) -> None:
+        """Add levels until the finest are stable, and fine enough to decide the bias."""
+        rungs, max_steps = self.ladder.rungs, self.limits.max_steps
+        while len(rungs) <= BIAS_LEVELS or rungs[-1].steps < min(LEAST_FINEST_STEPS, max_steps):
+            self.ladder.extend(_pilot_paths(self.ladder.next_steps))
+        needed = self._least_steps * self.ladder.refinement ** (BIAS_LEVELS - 1)
+        if needed > max_steps:
+            raise self._refuted(
+                f"it takes {needed:,} steps per path to follow how the equation or the payoff "
+                f"varies in t: raise max_steps={max_steps:,}"
+            )
+        while rungs[-BIAS_LEVELS].steps < self._least_steps or not self.planner.is_stable:
+            self._add_level()
+
+    def _first_stable(self, least_steps: int) -> int:
+        """The coarsest rung with so many steps, from which on all are stable."""
+        rungs = self.ladder.rungs
+        for number in range(1, len(rungs)):
+            if rungs[number].steps >= least_steps and self.planner.are_stable(rungs[number:]):
+                return number
+        return len(rungs) - 1
+
+    def _require_the_drift(self) -> None:
+        sampler, rungs = self._exact or self.sampler, self.ladder.rungs
+        level = rungs[self._first_stable(1)].level.alone
+        samples = next(sampler.blocks(level, range(LEAST_PILOT_PATHS), STATES_STREAM))
+        self._count(len(samples.paths), level)
+        most = self.limits.max_steps // self.ladder.refinement ** (BIAS_LEVELS - 1)
+        for states in (samples.start, samples.ends[0]):
+            grid = rungs[-BIAS_LEVELS].level.fine
+            steps = steps_that_keep_the_drift(sampler.stepper, states, grid, most)
+            if steps is None:
+                raise self._refuted(
+                    f"scheme={sampler.stepper.scheme.name!r} moves the paths by much less than the "
+                    f"drift does, even at {most:,} steps: use a scheme that does not tame it, or "
+                    "units in which the state is near 1"
+                )
+            self._least_steps = max(self._least_steps, steps)
+            self._settle()
+
+    def _search_the_tails(self) -> None:
+        ladder = self.ladder
+        if not ladder.paths_differ:
+            return
+        number = self._first_stable(max(LEAST_SEARCH_STEPS, self._least_steps))
+        level = ladder.rungs[number].level
+        affordable = min(MOST_PATHS, (self.limits.max_cost - self.cost) / level.cost)
+        tolerance, most_paths = NEGLECTED * self.limits.rmse, max(FIRST_PATHS, int(affordable))
+        tails = search_tails(self.sampler, level, tolerance, SEARCH_STREAM, most_paths=most_paths)
+        self._count(tails.paths, level)
+        self._searched_plain_paths = tails.plain_paths
+        if tails.unbounded:
+            raise self._refuted(
+                "the payoff grows as fast as its outcomes get rare, out to 9 standard deviations "
+                "of the noise, so its mean may be infinite: cap the payoff"
+            )
+        if tails.tilt is not None:
+            self.other_paths += sum(rung.paths for rung in ladder.rungs)
+            self.other_cost += ladder.cost
+            self._start(
+                Ladder(
+                    self.sampler,
+                    ladder.grids,
+                    ladder.refinement,
+                    first_splits=ladder.splits(number - 1),
+                    tilt=tails.tilt,
+                    centre=tails.centre,
+                )
+            )
+            self.planner.least_paths = math.ceil(tails.least_paths / tails.tilt.plain_share)
+            self._settle()
+        elif tails.least_paths > PILOT_PATHS:
+            self.planner.least_paths = tails.least_paths
+
+    def _meet_the_target(self, show: Callable[[float], None]) -> None:
+        planner, max_cost = self.planner, self.limits.max_cost
+        while True:
+            if not planner.is_stable:
+                self._add_level()
+                continue
+            if planner.has_endless_variance:
+                raise self._refuted(
+                    "a few of millions of paths carry the payoff's variance, so that or the mean "
+                    "may be infinite: cap the payoff"
+                )
+            for_variances, for_target = planner.for_variances(), planner.for_target()
+            wanted = for_variances or planner.for_bias()
+            # More levels only add to this, so a hopeless target is given up at once.
+            expected = self.cost + max(planner.cost_of(wanted), planner.cost_of(for_target))
+            if expected > max_cost and not for_variances:
+                raise self._too_costly(expected)
+            if wanted:
+                self._sample(wanted, expected, show)
+            elif self.bias > planner.allowed:
+                self._add_level()
+            elif self._confirmed is not self.ladder.rungs[-1]:
+                self._confirm()
+            elif for_target:
+                self._sample(for_target, expected, show)
+            else:
+                break
+        if self.ladder.paths_differ and not any(term.m2 > 0 for term in planner.terms):
+            raise NotReached(
+                f"the payoff was the same on all {planner.terms[0].count:,} paths, and on paths "
+                "with four times the noise. A rarer outcome may have been missed: check the payoff"
+            )
+
+    def _sample(self, wanted: Wanted, expected: float, show: Callable[[float], None]) -> None:
+        for term, paths in wanted.items():
+            rung = self.ladder.rungs[term.rung]
+            self.ladder.sample(
+                rung,
+                min(paths, GROWTH * rung.paths),
+                coupled=term.coupled,
+                report=lambda cost: show((self.cost + cost) / expected),
+            )
+
+    def _add_level(self) -> None:
+        steps, finest, limits = self.ladder.next_steps, self.ladder.rungs[-1], self.limits
+        if not self.planner.is_stable and steps > min(limits.max_steps, MOST_UNSTABLE_STEPS):
+            if not finest.blown_up:
+                raise NotReached(
+                    f"the levels still disagree at {finest.steps:,} steps: use a stabler scheme"
+                )
+            raise NotReached(
+                f"{finest.blown_up:,} of {finest.paths:,} paths or payoffs are not finite even at "
+                f"{finest.steps:,} steps: use a stabler scheme, and check the payoff's domain"
+            )
+        if steps > limits.max_steps:
+            limit = f"max_steps={limits.max_steps:,}"
+        elif self.cost + 2 * steps * LEAST_PILOT_PATHS > limits.max_cost:
+            limit = f"max_cost={limits.max_cost:g}"
+        else:
+            self.ladder.extend(_pilot_paths(steps))
+            return
+        if self.planner.is_stable and not self.planner.converges:
+            raise NotReached(
+                f"the differences between the levels do not fall, up to {finest.steps:,} steps: "
+                f"check that the scheme and the payoff have a limit, or raise {limit}"
+            )
+        if self.ladder.rungs[-BIAS_LEVELS].steps < self._least_steps:
+            raise self._refuted(f"levels below {self._least_steps:,} steps mislead: raise {limit}")
+        raise NotReached(f"the bias is still {self.bias:.2g}: raise {limit}, or rmse")
+
+    def _confirm(self) -> None:
+        """Check the finest level against a staggered grid, and against float64."""
+        ladder, finest = self.ladder, self.ladder.rungs[-1]
+        self._measure_rounding(finest)
+        stream = FIRST_STAGGERED_STREAM + finest.stream
+        rung = Rung(Level.staggered(finest.level.fine), finest.steps, stream)
+
+        def more(paths: int) -> Moments:
+            ladder.sample(rung, paths)
+            self._count(paths, rung.level)
+            return rung.difference
+
+        gap = self._measured(more, rung.level, self.planner.allowed)
+        if abs(gap.mean) - PLAINLY * gap.standard_error <= self.planner.allowed:
+            self._confirmed = finest
+            return
+        self._contradictions += 1
+        is_settled = finest.steps >= MOST_CONTRADICTED_STEPS
+        is_last = ladder.next_steps > self.limits.max_steps
+        if is_last or (is_settled and self._contradictions >= LEAST_CONTRADICTIONS):
+            raise self._refuted(
+                f"moving a grid of {finest.steps:,} steps changes the mean by {abs(gap.mean):.2g}. "
+                "If the payoff or the equation acts at certain times, list them in its dates="
+            )
+        self.is_refuted = True  # in case no level can be added
+        self._add_level()
+        self.is_refuted = False
+
+    def _measure_rounding(self, finest: Rung) -> None:
+        exact, ladder, level = self._exact, self.ladder, finest.level.alone
+        if exact is None:
+            return
+        moments = Moments()
+
+        def more(count: int) -> Moments:
+            nonlocal moments
+            paths = range(moments.count, moments.count + count)
+            rounded, unrounded = (
+                sampler.terms(level, paths, ROUNDING_STREAM, tilt=ladder.tilt, centre=ladder.centre)
+                for sampler in (self.sampler, exact)
+            )
+            self._count(2 * count, level)
+            moments += Moments.of(rounded - unrounded)
+            return moments
+
+        allowed = self.planner.allowed
+        change = self._measured(more, level, allowed / (2 * PLAINLY))
+        self.rounding = math.hypot(change.mean, change.standard_error)
+        if not self.rounding <= allowed / 2:
+            raise NotReached(
+                f"rounding to float32 moves the mean by {abs(change.mean):.2g} on "
+                f"{finest.steps:,} steps: use dtype=torch.float64"
+            )
+
+    def _measured(self, more: Callable[[int], Moments], level: Level, noise: float) -> Moments:
+        """Draw `more` until their mean is known to within `noise`, or is plainly larger."""
+        sample = more(_pilot_paths(level.cost))
+        while (
+            sample.standard_error > noise > abs(sample.mean) - 2 * PLAINLY * sample.standard_error
+        ):
+            paths = math.ceil(min(sample.variance / noise**2, GROWTH * sample.count))
+            paths = max(paths - sample.count, sample.count // 4)
+            if self.cost + paths * level.cost > self.limits.max_cost:
+                raise self._too_costly(self.cost + paths * level.cost)
+            sample = more(paths)
+        return sample
+
+    def _count(self, paths: int, level: Level) -> None:
+        self.other_paths += paths
+        self.other_cost += paths * level.cost
+
+    def _too_costly(self, cost: float) -> NotReached:
+        # Until so many paths have run, an outcome that was found is in neither value nor error.
+        self.is_refuted = self.planner.terms[-1].count < self.planner.least_paths
+        return NotReached(
+            f"it takes {cost:.0e} steps or more: raise max_cost={self.limits.max_cost:g}, or rmse"
+        )
+
+    def _refuted(self, reason: str) -> NotReached:
+        self.is_refuted = True
+        return NotReached(reason)
+
+
+def _pilot_paths(steps: int) -> int:
+    return max(LEAST_PILOT_PATHS, min(PILOT_PATHS, PILOT_COST // steps))

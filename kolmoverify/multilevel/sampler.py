@@ -1,0 +1,216 @@
+"""The one level sampler, for MLMC and for the trainer's labels."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kolmoverify.multilevel.levels import Level
+from kolmoverify.multilevel.payoffs import Reader
+from kolmoverify.multilevel.steering import mirrored, steered
+from kolmoverify.multilevel.tilts import Choice, Tilt
+from kolmoverify.noise import Normals
+from kolmoverify.schemes import Scheme
+from kolmoverify.simulation import (
+    Block,
+    Carry,
+    Grid,
+    Observed,
+    PathFunctional,
+    PathPayoff,
+    Setup,
+    Stepper,
+    Sweep,
+    Track,
+)
+
+MOST_HELD_ENTRIES = 2**21  # of observed states, or of a tilt's densities, in one block
+# A tilt makes paths common that plain sampling would never meet, and a scheme may fail on those.
+# Below this weight such a path is left out, as rarer than any run resolves.
+NEGLIGIBLE_WEIGHT = 1e-9
+TILT_KEY = 0x9E3779B97F4A7C15  # changes the seed, so that a tilt's normals are not the path's
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The payoffs of some `paths` on both grids of a level, (paths,) or (paths, k). They are NaN
+    where a path blew up. `start` is what autograd sees them as functions of, and `ends` holds the
+    last states on each grid. Under a tilt, each path has a weight, its modes and its component."""
+
+    paths: range
+    fine: Tensor
+    coarse: Tensor | None
+    start: Tensor
+    ends: list[Tensor]
+    weights: Tensor | None = None
+    modes: Tensor | None = None
+    component: Tensor | None = None
+
+    def term(self, centre: float | Tensor = 0.0) -> Tensor:
+        """What the level adds to the multilevel sum, path by path."""
+        if self.coarse is None:
+            return self.weighted(self.fine, centre)
+        return self.weighted(self.fine - self.coarse)
+
+    def weighted(self, values: Tensor, centre: float | Tensor = 0.0) -> Tensor:
+        """Values with the mean that these have under the plain law.
+
+        Only their distance from the `centre` is weighted, so that a constant stays exact.
+        """
+        if self.weights is None:
+            return values
+        weights = self.weights.to(values.dtype).view(-1, *[1] * (values.ndim - 1))
+        is_left_out = (weights < NEGLIGIBLE_WEIGHT) & ~values.isfinite()
+        return centre + torch.where(is_left_out, 0.0, weights * (values - centre))
+
+
+class LevelSampler:
+    """Samples a payoff on the grids of any level, along shared paths.
+
+    `read` gives the payoff from the carry at the end, and `path` is what keeps its memory, if it
+    has any. With `antithetic`, a sample is the mean over a path and its mirror image. A path's
+    noise depends on the seed, the stream and its number alone.
+    """
+
+    def __init__(
+        self,
+        setup: Setup,
+        scheme: Scheme,
+        read: Reader,
+        seed: int,
+        *,
+        path: PathPayoff | None = None,
+        antithetic: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        self.setup, self.seed = setup, seed
+        self._read, self._path, self._differentiable = read, path, differentiable
+        self._twins = [scheme, mirrored(scheme)] if antithetic else [scheme]
+        self._plain = [self._stepper(twin) for twin in self._twins]
+        self._steered: dict[tuple[float, ...], list[Stepper]] = {}
+
+    @property
+    def stepper(self) -> Stepper:
+        """Of the scheme as it was given."""
+        return self._plain[0]
+
+    def terms(
+        self,
+        level: Level,
+        paths: range,
+        stream: int,
+        starts: Tensor | None = None,
+        tilt: Tilt | None = None,
+        centre: float | Tensor = 0.0,
+    ) -> Tensor:
+        """`Samples.term` of all these paths. A tensor as `centre` has a row for each."""
+        parts = []
+        for samples in self.blocks(level, paths, stream, starts, tilt):
+            rows = _rows(samples.paths, paths)
+            parts.append(samples.term(centre[rows] if isinstance(centre, Tensor) else centre))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def blocks(
+        self,
+        level: Level,
+        paths: range,
+        stream: int,
+        starts: Tensor | None = None,
+        tilt: Tilt | None = None,
+        shared: bool = False,
+    ) -> Iterator[Samples]:
+        """`starts` has a row for each path, and by default all start at the setup's x0. With
+        `shared`, only this rank's share of the paths is run."""
+        steppers = self._plain if tilt is None else self._steered_at(tilt.edges)
+        tracks = [Track(stepper, grid) for grid in level.grids for stepper in steppers]
+        is_observed = isinstance(self._path, Observed)
+        for batch in self._batches(paths, tilt, shared):
+            x0 = self.setup.x0 if starts is None else starts[_rows(batch, paths)]
+            sweep = Sweep(tracks, x0, self.setup.T, self.seed, stream)
+            for block in sweep.blocks(batch, record=is_observed, shared=shared):
+                yield self._run(block, [track.steps for track in tracks], stream, tilt)
+
+    def _batches(self, paths: range, tilt: Tilt | None, shared: bool) -> Iterator[range]:
+        """Few enough paths at a time for what each holds beyond its state."""
+        held = 0 if tilt is None else max(tilt.means.shape)
+        if isinstance(self._path, Observed):
+            held += len(self._path.dates) * self.setup.x0.shape[1]
+        size = max(1, MOST_HELD_ENTRIES // held) if held else len(paths)
+        size *= self.setup.runtime.ranks.count if shared else 1
+        return (paths[first : first + size] for first in range(0, len(paths), size))
+
+    def _stepper(self, scheme: Scheme) -> Stepper:
+        setup = self.setup
+        return Stepper(
+            setup.sde,
+            scheme,
+            setup.x0,
+            setup.t0,
+            setup.runtime,
+            functional=self._path if isinstance(self._path, PathFunctional) else None,
+            differentiable=self._differentiable,
+        )
+
+    def _steered_at(self, edges: tuple[float, ...]) -> list[Stepper]:
+        if edges not in self._steered:
+            self._steered[edges] = [self._stepper(steered(twin, edges)) for twin in self._twins]
+        return self._steered[edges]
+
+    def _run(self, block: Block, grids: list[Grid], stream: int, tilt: Tilt | None) -> Samples:
+        count, twins = len(block.paths), len(self._twins)
+        if tilt is not None:
+            choice = self._steer(block, stream, tilt)
+        carries = self._finished(block, grids)
+        weights = modes = component = None
+        if tilt is not None:
+            modes = tilt.modes(carries[0].state.totals.detach().double())
+            weights = tilt.weights(modes, choice)[:count]
+            modes, component = modes[:count], choice.component[:count]
+            carries = [carry._replace(state=carry.state.inner) for carry in carries]
+        values = [self._value(carry)[:count] for carry in carries]
+        if twins == 2:
+            values = [(a + b) / 2 for a, b in zip(values[::2], values[1::2], strict=True)]
+        coarse = values[1] if len(values) == 2 else None
+        ends = [carry.x[:count] for carry in carries[::twins]]
+        return Samples(block.paths, values[0], coarse, block.start, ends, weights, modes, component)
+
+    def _steer(self, block: Block, stream: int, tilt: Tilt) -> Choice:
+        x = block.start
+        rows = range(block.paths.start, block.paths.start + len(x))
+        normals = Normals(self.seed ^ TILT_KEY, torch.float64, x.device)
+        choice = tilt.choose(normals.draw(stream, range(1), rows, tilt.normals_per_path)[0])
+        steering = {"scale": choice.scale.to(x.dtype), "rates": choice.rates.to(x.dtype)}
+        block.carries = [
+            carry._replace(state=carry.state._replace(**steering)) for carry in block.carries
+        ]
+        return choice
+
+    def _finished(self, block: Block, grids: list[Grid]) -> list[Carry]:
+        """The last carry of each track. An observed payoff gets its states as memory."""
+        if not isinstance(self._path, Observed):
+            block.finish()
+            return block.carries
+        elapsed = np.array(self._path.dates) - self.setup.t0
+        points = [grid.nearest(elapsed) for grid in grids]
+        states = [block.start.expand(len(elapsed), -1, -1).clone() for _ in grids]
+        for stretches in block.stretches():
+            for track, (done, visited) in stretches.items():
+                steps = points[track] - done - 1
+                (dates,) = ((steps >= 0) & (steps < len(visited))).nonzero()
+                states[track][dates, : len(block.paths)] = visited[steps[dates]]
+        return [
+            carry._replace(memory=kept.transpose(0, 1))
+            for carry, kept in zip(block.carries, states, strict=True)
+        ]
+
+    def _value(self, carry: Carry) -> Tensor:
+        value, x = self._read(carry), carry.x.detach()
+        # A payoff such as x > 1 would hide a path that blew up, but 0 times its state does not.
+        size = x[:, 0] if x.shape[1] == 1 else x.sum(1)
+        return torch.add(value, size.view(-1, *[1] * (value.ndim - 1)), alpha=0)
+
+
+def _rows(part: range, whole: range) -> slice:
+    return slice(part.start - whole.start, part.stop - whole.start)

@@ -1,0 +1,78 @@
+"""The tilts that the search of the tails tries."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kolmoverify.multilevel.tilts import Tilt
+from kolmoverify.simulation import Grid
+
+MOST_PIECES, MOST_MODES = 8, 32  # each mode costs a few operations in every step
+MOST_NOISE_GROUPS = 128
+# Among 256 paths, a scale s meets a half-space up to about 2.3 s standard deviations away.
+SCALES = (0.3, 2.0, 3.0, 4.0)
+WIDE, VERY_WIDE = 2.0, 4.0
+# The modes have variance 1 about each point, so points 1.5 to 2 apart leave no gap on a ray.
+RAY_LENGTHS = (2.0, 3.5, 5.0, 6.5, 8.0, 10.0)
+
+
+class TrialTilts:
+    """For m noises, with pieces of time that hold about equally many steps of the grid."""
+
+    def __init__(self, grid: Grid, noise_dim: int) -> None:
+        pieces = max(1, min(MOST_PIECES, MOST_MODES // noise_dim, len(grid)))
+        first_steps = np.arange(pieces) * len(grid) // pieces
+        self.edges = (*grid.times(first_steps).tolist(), grid.T)
+        self.noise_dim, self.modes = noise_dim, pieces * noise_dim
+
+    def plain(self) -> Tilt:
+        return self._evenly(means=self._filled(1, 0.0))
+
+    def scaled(self) -> Tilt:
+        """All the noise at each of the `SCALES`. That looks in every direction at once."""
+        scales = torch.tensor(SCALES, dtype=torch.float64, device="cpu")
+        return self._evenly(means=self._filled(len(scales), 0.0), scales=scales)
+
+    def survey(self) -> Tilt:
+        """The usual ways to a rare outcome. With few noises, these reach any of them."""
+        m = self.noise_dim
+        one_noise = self._filled(min(m, MOST_NOISE_GROUPS), 1.0)
+        one_noise[np.arange(m) % len(one_noise), np.arange(m)] = VERY_WIDE
+        together = self._filled(1, 0.0)[0]
+        together[:m] = 1 / math.sqrt(m)
+        # The length of m normals has the standard deviation 0.7 about sqrt(m).
+        longer = self._filled(2, 1.0)
+        longer[0, :m], longer[1, :m] = 1 + 2 / math.sqrt(m), 1 + 4 / math.sqrt(m)
+        any_shape = self._filled(2, WIDE)
+        any_shape[1] = 1 + 6 / math.sqrt(self.modes)
+        widened = [self._evenly(spreads=spreads) for spreads in (one_noise, longer, any_shape)]
+        both_ways = Tilt.mixing([(1.0, self.ray(together)), (1.0, self.ray(-together))])
+        return Tilt.mixing([(1.0, part) for part in (*widened, both_ways)])
+
+    def ray(self, direction: Tensor) -> Tilt:
+        lengths = direction.new_tensor(RAY_LENGTHS)[:, None]
+        return self._evenly(means=lengths * direction / direction.norm())
+
+    def towards(self, point: Tensor) -> Tilt:
+        """Half of the paths about this point, and the others along the ray through it."""
+        return Tilt.mixing([(1.0, self._evenly(means=point[None])), (1.0, self.ray(point))])
+
+    def _filled(self, components: int, value: float) -> Tensor:
+        return torch.full((components, self.modes), value, dtype=torch.float64, device="cpu")
+
+    def _evenly(
+        self,
+        means: Tensor | None = None,
+        spreads: Tensor | None = None,
+        scales: Tensor | None = None,
+    ) -> Tilt:
+        if means is None:
+            assert spreads is not None
+            means = torch.zeros_like(spreads)
+        ones = torch.ones_like(means[:, 0])
+        spreads = torch.ones_like(means) if spreads is None else spreads
+        return Tilt(
+            self.edges, ones / len(ones), means, spreads, ones if scales is None else scales
+        )
