@@ -2,6 +2,8 @@
 
 import errno
 
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 class InputError(ValueError):
     """The call is wrong. The message names the argument, its value and the remedy."""
@@ -20,7 +22,7 @@ class WriteError(InputError, OSError):
 
     @classmethod
     def about(cls, place: object, cause: OSError) -> "WriteError":
-        is_full = cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        is_full = cause.errno in FULL_DISK
         remedy = "Free some space, or choose another path" if is_full else "Choose another path"
         error = cls(f"{place} could not be written: {cause.strerror}. {remedy}.")
         error.errno = cause.errno

@@ -4,12 +4,11 @@ import gc
 import importlib
 import os
 import sys
-import tempfile
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from kolmoverify.errors import InputError, RankError
+from kolmoverify.errors import FULL_DISK, InputError, RankError, WriteError
 
 BY_VERDICT = {"holds": 0, "refuted": 1, "inconclusive": 3}
 WRONG_INPUT, CRASH, INTERRUPTED, CLOSED_PIPE = 2, 4, 130, 141
@@ -24,23 +23,26 @@ def run(work: Callable[[], int]) -> None:
     try:
         _load_torch()
         status = work()
+        sys.stdout.flush()  # so that a full disk shows here, and not as the process ends
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         status = INTERRUPTED
     except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = CLOSED_PIPE
     except (Exception, SystemExit) as error:
         message = _explain(error)
         print(f"Error: {message}" if message else traceback.format_exc(), file=sys.stderr)
         status = WRONG_INPUT if message and not isinstance(error, RankError) else CRASH
+    _drop_unwritable_output()
     sys.exit(status)
 
 
-def require_writable(folder: Path) -> None:
-    """So that a wrong path stops a command before its work, and not after."""
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    tempfile.TemporaryFile(dir=existing).close()
+def _drop_unwritable_output() -> None:
+    """Python would try it again at exit, complain, and change the status."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _load_torch() -> None:
@@ -60,6 +62,8 @@ def _explain(error: BaseException) -> str:
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename in users_files]
     if frames:
         return _at_line(error, frames[-1].filename, frames[-1].lineno, frames[-1].line)
+    if isinstance(error, OSError) and error.errno in FULL_DISK:
+        return str(WriteError.about(error.filename or "the output", error))
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Choose another path."
     return ""

@@ -5,7 +5,7 @@ import itertools
 import os
 import secrets
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from kolmoverify.errors import InputError, WriteError
@@ -39,23 +39,24 @@ class Draft:
 
     def create(self, path: Path, content: bytes) -> bool:
         """Write `path` only if nothing has that name. Returns whether it was free."""
-        return self._put([path], self._write_partial(path, content), ours=()) is not None
+        partial = self._write_partial(path, content)
+        if is_free := self._take(path):
+            self._partials[path] = partial
+        return is_free
 
     def add(self, path: Path, content: bytes, ours: Collection[Path] = ()) -> Path:
-        """Write under the first name of `numbered(path)` that is free, or is one of `ours` to
-        replace. Returns that name."""
-        name = self._put(numbered(path), self._write_partial(path, content), ours)
-        assert name is not None
+        """Write under the name that `claim` gives, and return it."""
+        partial = self._write_partial(path, content)
+        name = self.claim(path, ours)
+        self._partials[name] = partial
         return name
 
-    def _put(self, names: Iterable[Path], partial: Path, ours: Collection[Path]) -> Path | None:
-        for name in names:
-            if name not in self._partials and (name in ours or self._claim(name)):
-                self._partials[name] = partial
-                return name
-        return None
+    def claim(self, path: Path, ours: Collection[Path] = ()) -> Path:
+        """The first name of `numbered(path)` that is free, or is one of `ours` to replace."""
+        unused = (name for name in numbered(path) if name not in self._partials)
+        return next(name for name in unused if name in ours or self._take(name))
 
-    def _claim(self, path: Path) -> bool:
+    def _take(self, path: Path) -> bool:
         """Looking for the name and taking it are one step, so two processes cannot both succeed."""
         with explained(path):
             try:

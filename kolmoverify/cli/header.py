@@ -15,14 +15,14 @@ SEPARATORS = ";\t,|"
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)
 
 
-class Layout(NamedTuple):
+class Table(NamedTuple):
     separator: str
     first_row: int  # lines before the data
     header: list[str]
     inputs: list[int]  # the column of each input
 
 
-def find_layout(path: Path, lines: list[str], names: Sequence[str]) -> Layout:
+def find_table(path: Path, lines: list[str], names: Sequence[str]) -> Table:
     return _with_header(path, lines, names) or _without_header(path, lines, names)
 
 
@@ -33,16 +33,16 @@ def _fields(line: str, separator: str) -> list[str]:
     ]
 
 
-def _with_header(path: Path, lines: list[str], names: Sequence[str]) -> Layout | None:
+def _with_header(path: Path, lines: list[str], names: Sequence[str]) -> Table | None:
     wanted = {name.casefold() for name in names}
     for (number, line), separator in itertools.product(enumerate(lines), SEPARATORS):
         header = _fields(line, separator)
         if wanted <= {cell.casefold() for cell in header}:
-            return Layout(separator, number + 1, header, _columns(path, header, names))
+            return Table(separator, number + 1, header, _columns(path, header, names))
     return None
 
 
-def _without_header(path: Path, lines: list[str], names: Sequence[str]) -> Layout:
+def _without_header(path: Path, lines: list[str], names: Sequence[str]) -> Table:
     """The columns are then the inputs, in order."""
     listed = arguments.listed(names)
     for number, line in enumerate(lines):
@@ -54,7 +54,7 @@ def _without_header(path: Path, lines: list[str], names: Sequence[str]) -> Layou
                     f"{path}, line {number + 1} has {len(cells)} values and no header above it: "
                     f"add a header that names the columns {listed}."
                 )
-            return Layout(separator, number, list(names), list(range(len(names))))
+            return Table(separator, number, list(names), list(range(len(names))))
         # A lone title can be passed over, but a misspelt header or number cannot.
         if len(cells) > 1 or re.search(r"\d", line):
             missing = [name for name in names if name.casefold() not in map(str.casefold, cells)]

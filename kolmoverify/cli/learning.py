@@ -7,15 +7,20 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from kolmoverify import exits
 from kolmoverify.cli.checking import Device, Seed
 from kolmoverify.cli.loading import load
-from kolmoverify.errors import InputError, TrainingError
+from kolmoverify.errors import InputError, TrainingError, WriteError
 from kolmoverify.ranks import Ranks, distributed
+
+if TYPE_CHECKING:
+    from kolmoverify.cli.outputs import Outputs
+    from kolmoverify.learning import Solution
+    from kolmoverify.problems import Kolmogorov
 
 
 def train(
@@ -45,21 +50,24 @@ def train(
     """Learn u on a box. After Ctrl-C or a kill, the same command resumes."""
 
     def work() -> int:
-        with distributed():
-            return train_and_write(Ranks.current())
+        from kolmoverify.cli.outputs import Outputs
 
-    def train_and_write(ranks: Ranks) -> int:
+        outputs = Outputs(out, overwrite=overwrite)
+        with distributed(), contextlib.ExitStack() as held:
+            ranks = Ranks.current()
+            ranks.on_first(lambda: held.enter_context(outputs.reserved()))
+            chosen = _problem(problem, dim)
+            solution = solved(chosen, outputs.checkpoint)
+            return 0 if ranks.rank else _write(solution, chosen, outputs)
+
+    def solved(chosen: "Kolmogorov", checkpoint: Path) -> "Solution":
         import kolmoverify as kv
-        from kolmoverify.learning.record import FINISHED, INTERRUPTED
 
-        checkpoint = out.with_name(f"{out.name}.checkpoint")
-        ranks.on_first(lambda: _require_free(out, checkpoint, overwrite))
-        chosen = _problem(problem, dim)
         stepping = load(scheme, (kv.Scheme,)) if scheme and ":" in scheme else scheme
         budget: dict[str, Any] = {"seconds": seconds, "steps": steps, "error": error}
         try:
             with _plain_warnings():
-                solution = kv.solve(
+                return kv.solve(
                     chosen,
                     **budget,
                     seed=seed,
@@ -68,16 +76,9 @@ def train(
                     checkpoint=checkpoint,
                     device=device,
                 )
-        except TrainingError as failure:
+        except (TrainingError, WriteError) as failure:
             kept = f" The last good state is in {checkpoint}." if checkpoint.exists() else ""
             raise InputError(f"{failure}{kept}") from None
-        if ranks.rank:
-            return 0
-        _write(solution, chosen, out)
-        if solution.record.status == INTERRUPTED:
-            return exits.INTERRUPTED
-        checkpoint.unlink()
-        return 0 if solution.record.status == FINISHED else exits.BY_VERDICT["inconclusive"]
 
     exits.run(work)
 
@@ -116,19 +117,6 @@ def _plain_warnings() -> Iterator[None]:
         print(f"Warning: {warning.message}", file=sys.stderr)
 
 
-def _require_free(out: Path, checkpoint: Path, overwrite: bool) -> None:
-    from kolmoverify.learning import load as load_model
-    from kolmoverify.learning.record import FINISHED
-
-    unfinished = checkpoint.exists() and out.exists() and load_model(out).record.status != FINISHED
-    taken = [path for path in (out, *_beside(out).values()) if path.exists()]
-    if out.is_dir() or (taken and not (overwrite or unfinished)):
-        raise InputError(f"{taken[0]} exists: choose another --out, or pass --overwrite.")
-    exits.require_writable(out.parent)
-    if checkpoint.exists():
-        print(f"Resuming from {checkpoint}.", file=sys.stderr)
-
-
 def _problem(target: str, dim: int | None) -> Any:
     from kolmoverify import arguments
     from kolmoverify.problems import BUILT_IN_PDES, Kolmogorov
@@ -146,22 +134,21 @@ def _problem(target: str, dim: int | None) -> Any:
     return problem
 
 
-def _beside(model: Path) -> dict[str, Path]:
-    return {
-        part: model.with_name(f"{model.stem}-{part}")
-        for part in ("history.csv", "error.png", "slices.png")
-    }
+def _write(solution: "Solution", problem: "Kolmogorov", outputs: "Outputs") -> int:
+    """The model goes first, so that nothing else can cost it. Returns the exit status."""
+    from kolmoverify.learning.record import FINISHED, INTERRUPTED
 
-
-def _write(solution: Any, problem: Any, out: Path) -> None:
-    import pandas
-
-    from kolmoverify.learning.pictures import error_plot, slice_plot
-    from kolmoverify.report import draw
-
-    solution.save(out, overwrite=True)
-    paths = _beside(out)
-    pandas.DataFrame(solution.record.history).to_csv(paths["history.csv"], index=False)
-    paths["error.png"].write_bytes(draw(error_plot(solution)))
-    paths["slices.png"].write_bytes(draw(slice_plot(solution, problem)))
-    print(f"{solution}\nWrote {', '.join(map(str, (out, *paths.values())))}.")
+    status = solution.record.status
+    model = outputs.write_model(solution)
+    if status != INTERRUPTED:
+        outputs.checkpoint.unlink(missing_ok=True)
+    try:
+        companions = outputs.write_companions(solution, problem, model)
+    except WriteError as error:
+        raise InputError(f"{error} The model itself is whole, in {model}.") from None
+    print(f"{solution}\nWrote {', '.join(map(str, (model, *companions)))}.")
+    if model != outputs.model:  # a script must not go on to use the other file
+        raise InputError(f"another {outputs.model} appeared and is kept: this model is {model}.")
+    if status == INTERRUPTED:
+        return exits.INTERRUPTED
+    return 0 if status == FINISHED else exits.BY_VERDICT["inconclusive"]

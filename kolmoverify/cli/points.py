@@ -4,23 +4,22 @@ import csv
 import io
 import itertools
 import math
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
 import numpy as np
 
-from kolmoverify.cli.header import find_layout
+from kolmoverify.cli.header import find_table
+from kolmoverify.cli.marks import DecimalMarks
 from kolmoverify.errors import InputError
 from kolmoverify.tables import as_text
 
 LINES_TO_HEADER = 100
 MAX_BYTES = 2**31
 CELLS_AT_ONCE = 2**14
-_MAYBE_THOUSANDS = re.compile(r"[-+]?([1-9]\d{0,2}[.,]\d{3}|\d*)")
 
-Block = tuple[list[int], list[list[str]]]
+Rows = tuple[list[int], list[list[str]]]
 """The line numbers of some rows, and their cells by column."""
 
 
@@ -31,28 +30,29 @@ class Points:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is larger than the limit of 2 GiB: split it.")
         self._path, self._content = path, path.read_bytes()
-        self._examples: dict[str, tuple[int, str]] = {}  # the first use of each decimal mark
-        self._may_be_thousands = True
+        self._marks = DecimalMarks()
         try:
             lines = list(itertools.islice(self._text(), LINES_TO_HEADER))
-            self._layout = find_layout(path, lines, names)
-            blocks = [self._numbers(*block) for block in self._blocks()]
+            self._table = find_table(path, lines, names)
+            batches = [self._numbers(*rows) for rows in self._batches()]
         except UnicodeDecodeError:
             raise InputError(f"{path} is not UTF-8 text: save it as 'CSV UTF-8'.") from None
         except csv.Error as error:
             raise InputError(f"{path} is not a table ({error}): save it as CSV.") from None
-        if not blocks:
+        if not batches:
             raise InputError(f"{path} holds no points: add a row for each below the header.")
-        self._check_decimal_mark(decimal)
-        self.values = np.concatenate(blocks)
+        # Semicolons go with decimal commas, and every other separator with points.
+        has_semicolons = self._table.separator == ";" and len(self._table.header) > 1
+        self._marks.require_decimal(path, decimal, customary="," if has_semicolons else ".")
+        self.values = np.concatenate(batches)
 
     def write(self, file: TextIO, predicted: np.ndarray) -> None:
         """The same table as plain CSV, with the predictions in a last column u."""
-        header, inputs = self._layout.header, set(self._layout.inputs)
+        header, inputs = self._table.header, set(self._table.inputs)
         writer, done = csv.writer(file, lineterminator="\n"), 0
         names = [f"{name} (given)" if name.casefold() == "u" else name for name in header]
         writer.writerow([*map(as_text, names), "u"])
-        for lines, columns in self._blocks():
+        for lines, columns in self._batches():
             cells = [
                 _with_points(column) if number in inputs else list(map(as_text, column))
                 for number, column in enumerate(columns)
@@ -67,8 +67,8 @@ class Points:
     def _text(self) -> TextIO:
         return io.TextIOWrapper(io.BytesIO(self._content), encoding="utf-8-sig")
 
-    def _blocks(self) -> Iterator[Block]:
-        separator, skipped, header, _ = self._layout
+    def _batches(self) -> Iterator[Rows]:
+        separator, skipped, header, _ = self._table
         body, width = itertools.islice(self._text(), skipped, None), len(header)
         reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
         lines, cells = [], []
@@ -91,15 +91,10 @@ class Points:
             yield lines, [cells[i::width] for i in range(width)]
 
     def _numbers(self, lines: list[int], columns: list[list[str]]) -> np.ndarray:
-        values = np.empty((len(lines), len(self._layout.inputs)))
-        for place, number in enumerate(self._layout.inputs):
+        values = np.empty((len(lines), len(self._table.inputs)))
+        for place, number in enumerate(self._table.inputs):
             cells, text = columns[number], "".join(columns[number])
-            for mark in ".,":
-                if mark in text and mark not in self._examples:
-                    pairs = zip(lines, cells, strict=True)
-                    self._examples[mark] = next(pair for pair in pairs if mark in pair[1])
-            if self._may_be_thousands:
-                self._may_be_thousands = all(map(_MAYBE_THOUSANDS.fullmatch, map(str.strip, cells)))
+            self._marks.see_inputs(lines, cells)
             plain = _with_points(cells) if "," in text else cells
             try:
                 values[:, place] = list(map(float, plain))
@@ -110,29 +105,12 @@ class Points:
                 cell = cells[row].strip()
                 problem = f"{cell[:40]!r} is not a finite number" if cell else "the cell is empty"
                 raise InputError(
-                    f"{self._path}, line {lines[row]}, column {self._layout.header[number]}: "
+                    f"{self._path}, line {lines[row]}, column {self._table.header[number]}: "
                     f"{problem}. Mend it, or delete the row."
                 )
+        for number in set(range(len(columns))) - set(self._table.inputs):
+            self._marks.see_others(columns[number])
         return values
-
-    def _check_decimal_mark(self, decimal: str | None) -> None:
-        if decimal is None and len(self._examples) == 2:
-            decimal = "."
-        separator = self._layout.separator if len(self._layout.header) > 1 else None
-        for mark, (line, cell) in self._examples.items():
-            where, name = f"{self._path}, line {line}", {".": "point", ",": "comma"}
-            if decimal not in (None, mark):
-                raise InputError(
-                    f"{where} has {cell!r} among decimal {name[str(decimal)]}s: write every number "
-                    "with the same decimal mark, and with none for thousands."
-                )
-            # Semicolons go with decimal commas, and every other separator with points.
-            expected = "," if separator == ";" else "."
-            if decimal is None and mark != expected and self._may_be_thousands:
-                raise InputError(
-                    f"{where}: the {name[mark]} in {cell!r} may mark decimals or thousands. Pass "
-                    f"--decimal {mark} or remove the {name[mark]}s."
-                )
 
 
 def _with_points(cells: list[str]) -> list[str]:

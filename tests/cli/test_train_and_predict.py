@@ -1,8 +1,12 @@
+import errno
 import io
+import os
 import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas
@@ -12,6 +16,7 @@ from typer.testing import CliRunner
 
 import kolmoverify as kv
 from kolmoverify.cli import app
+from kolmoverify.cli.outputs import Outputs
 
 PROBLEM = """\
 import kolmoverify as kv
@@ -67,6 +72,80 @@ def test_a_killed_run_resumes_to_the_same_model(folder, tmp_path):
     assert all(map(torch.equal, resumed.parameters(), unbroken.parameters()))
 
 
+def train_toy(out, *options):
+    return CliRunner().invoke(app, ["train", "toy", "--steps=30", f"--out={out}", *options])
+
+
+@pytest.fixture
+def meanwhile(monkeypatch):
+    """Has something happen during a training, which a stored model stands in for."""
+
+    def arrange(event, status="finished"):
+        def solve(*_, checkpoint, **__):
+            checkpoint.write_text("the state")
+            event()
+            solution = kv.load(Path(__file__).parents[1] / "stored" / "model-1.safetensors")
+            solution.record = replace(solution.record, status=status)
+            return solution
+
+        monkeypatch.setattr(kv, "solve", solve, raising=False)
+
+    return arrange
+
+
+def texts(folder):
+    """Each file's name, with its content if that is short."""
+    return {p.name: p.read_text() if p.stat().st_size < 30 else ... for p in folder.iterdir()}
+
+
+def test_a_model_that_appears_meanwhile_is_kept_and_so_is_the_work(tmp_path, meanwhile):
+    meanwhile(lambda: [(tmp_path / name).write_text("theirs") for name in ("m", "m-2-error.png")])
+    result = train_toy(tmp_path / "m")
+    assert (result.exit_code, f"this model is {tmp_path}/m-2" in result.output) == (2, True)
+    ours = dict.fromkeys(["m-2", "m-2-history.csv", "m-2-error-2.png", "m-2-slices.png"], ...)
+    assert texts(tmp_path) == ours | {"m": "theirs", "m-2-error.png": "theirs"}
+    assert kv.load(tmp_path / "m-2").record.steps == 40
+
+
+def test_a_resumed_run_replaces_only_what_it_wrote_itself(tmp_path, meanwhile):
+    meanwhile(lambda: None, "interrupted")
+    assert train_toy(tmp_path / "m").exit_code == 130
+    meanwhile(lambda: (tmp_path / "m-history.csv").write_text("edited"))
+    assert train_toy(tmp_path / "m").exit_code == 0
+    ours = dict.fromkeys(["m", "m-history-2.csv", "m-error.png", "m-slices.png"], ...)
+    assert texts(tmp_path) == ours | {"m-history.csv": "edited"}
+    assert kv.load(tmp_path / "m").record.status == "finished"
+
+
+def test_a_second_run_with_the_same_out_stops_before_its_work(tmp_path):
+    with Outputs(tmp_path / "m", overwrite=False).reserved():
+        (tmp_path / "m.checkpoint").write_text("the first run's")
+        second = train_toy(tmp_path / "m", "--overwrite")
+    assert (second.exit_code, "in use by another run" in second.output) == (2, True)
+    assert texts(tmp_path) == {"m.checkpoint": "the first run's"}
+
+
+def full_disk(_):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def test_a_full_disk_keeps_the_checkpoint(tmp_path, meanwhile, monkeypatch):
+    meanwhile(lambda: monkeypatch.setattr(os, "fsync", full_disk))
+    result = train_toy(tmp_path / "m")
+    assert (result.exit_code, texts(tmp_path)) == (2, {"m.checkpoint": "the state"})
+    assert "No space left" in result.output and "m.checkpoint" in result.output
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_under_predictions_is_an_error(folder, tmp_path, monkeypatch, capsys):
+    (tmp_path / "points.csv").write_text(FORMS["clean"])
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        with pytest.raises(SystemExit, match="2"):
+            app(["predict", f"{folder}/m.safetensors", f"{tmp_path}/points.csv"])
+    assert "the output could not be written: No space left" in capsys.readouterr().err
+
+
 def predict(folder, tmp_path, content, *options):
     (tmp_path / "points.csv").write_bytes(
         content if isinstance(content, bytes) else content.encode()
@@ -79,6 +158,7 @@ def predict(folder, tmp_path, content, *options):
 FORMS = {
     "clean": "x,sigma\n1.5,0.25\n-1,0.5\n1234,0.75\n",
     "semicolons and decimal commas": "x;sigma\n1,5;0,25\n-1;0,5\n1234;0,75\n",
+    "tabs and decimal commas": "x\tsigma\n1,500\t0,250\n-1,000\t0,500\n1234,000\t0,750\n",
     "quoted decimal commas": 'x,sigma\n"1,5","0,25"\n-1,"0,5"\n1234,"0,75"\n',
     "tabs": "x\tsigma\n1.5\t0.25\n-1\t0.5\n1234\t0.75",
     "byte-order mark and Windows line ends": "\ufeffx,sigma\r\n1.5,0.25\r\n-1,0.5\r\n1234,0.75\r\n",
@@ -113,6 +193,14 @@ def test_files_as_people_save_them(folder, tmp_path, form):
         ("1,0.5,7\n", "add a header"),
         ("1.5x,0.5\n2,0.5\n", "'1.5x' is not a finite number"),
         ("x\tsigma\n1,234\t1\n", "decimals or thousands"),
+        ("x\tsigma\n1,234\t5e-1\n", "decimals or thousands"),
+        ("x\tsigma\n1,234\t1\n1E3\t1\n", "decimals or thousands"),
+        ("x\tsigma\n1,234\t0.5\n", "among decimal points"),
+        ("x|sigma|note\n1,234|1|0,5\n", "decimals or thousands"),
+        ('x,sigma\n"1,234",5e-1\n', "decimals or thousands"),
+        ("x;sigma;price\n1,234;1;9.95\n", "decimals or thousands"),
+        ("x\tsigma\tprice\n1.234\t1\t9,95\n", "decimals or thousands"),
+        ("x;sigma\n1.234;5e-1\n", "decimals or thousands"),
         ("x;sigma\n1.234;0,5\n", "among decimal points"),
         ("x;sigma\n1.234;1\n", "decimals or thousands"),
         ("x,sigma\n1_0,0.5\n", "'1_0' is not a finite number"),
