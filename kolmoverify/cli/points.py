@@ -18,6 +18,7 @@ from kolmoverify.tables import as_text
 LINES_TO_HEADER = 100
 MAX_BYTES = 2**31
 CELLS_AT_ONCE = 2**14
+MINUS = "\N{MINUS SIGN}"  # as in numbers that are copied from a paper
 
 Rows = tuple[list[int], list[list[str]]]
 """The line numbers of some rows, and their cells by column."""
@@ -54,7 +55,7 @@ class Points:
         writer.writerow([*map(as_text, names), "u"])
         for lines, columns in self._batches():
             cells = [
-                _with_points(column) if number in inputs else list(map(as_text, column))
+                _plain(column) if number in inputs else list(map(as_text, column))
                 for number, column in enumerate(columns)
             ]
             cells.append(list(map(repr, predicted[done : done + len(lines)].tolist())))
@@ -95,7 +96,7 @@ class Points:
         for place, number in enumerate(self._table.inputs):
             cells, text = columns[number], "".join(columns[number])
             self._marks.see_inputs(lines, cells)
-            plain = _with_points(cells) if "," in text else cells
+            plain = _plain(cells) if "," in text or MINUS in text else cells
             try:
                 values[:, place] = list(map(float, plain))
             except ValueError:
@@ -113,8 +114,8 @@ class Points:
         return values
 
 
-def _with_points(cells: list[str]) -> list[str]:
-    return [cell.strip().replace(",", ".") for cell in cells]
+def _plain(cells: list[str]) -> list[str]:
+    return [cell.strip().replace(",", ".").replace(MINUS, "-") for cell in cells]
 
 
 def _is_finite_number(cell: str) -> bool:

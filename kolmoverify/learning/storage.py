@@ -21,7 +21,10 @@ FIRST_WITH_CHECKSUM = 2
 
 def encode(kind: str, header: Header, tensors: Mapping[str, Tensor]) -> bytes:
     """The content of a file. `kind` is "model" or "checkpoint"."""
-    plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    plain = {
+        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
     metadata = {
         "format": f"kolmoverify-{kind}",
         "version": str(VERSION),

@@ -159,6 +159,7 @@ FORMS = {
     "clean": "x,sigma\n1.5,0.25\n-1,0.5\n1234,0.75\n",
     "semicolons and decimal commas": "x;sigma\n1,5;0,25\n-1;0,5\n1234;0,75\n",
     "tabs and decimal commas": "x\tsigma\n1,500\t0,250\n-1,000\t0,500\n1234,000\t0,750\n",
+    "a typeset minus": "x,sigma\n1.5,0.25\n\N{MINUS SIGN}1,0.5\n1234,0.75\n",
     "quoted decimal commas": 'x,sigma\n"1,5","0,25"\n-1,"0,5"\n1234,"0,75"\n',
     "tabs": "x\tsigma\n1.5\t0.25\n-1\t0.5\n1234\t0.75",
     "byte-order mark and Windows line ends": "\ufeffx,sigma\r\n1.5,0.25\r\n-1,0.5\r\n1234,0.75\r\n",

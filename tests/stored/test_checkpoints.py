@@ -125,4 +125,5 @@ def test_two_runs_cannot_share_a_checkpoint(tmp_path):
 def test_a_run_without_a_seed_resumes_with_the_seed_that_it_drew(tmp_path):
     first, again = (kv.solve("toy", steps=30, checkpoint=tmp_path / "run") for _ in range(2))
     assert again.record.seed == first.record.seed
-    assert again([[3.0]]) == first([[3.0]])
+    first.save(tmp_path / "model")
+    assert again([[3.0]]) == kv.load(tmp_path / "model")([[3.0]])
