@@ -19,7 +19,10 @@ users_files: set[str] = set()
 
 def run(work: Callable[[], int]) -> None:
     """Exit with the status that `work` returns, or with that of its failure."""
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    if sys.stdout is None:  # closed, as a service may start us
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+    # A file's name need not be UTF-8, and is printed as it came.
+    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     try:
         _load_torch()
         status = work()

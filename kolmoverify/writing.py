@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -33,7 +34,8 @@ class Draft:
                 path.unlink(missing_ok=True)
 
     def replace(self, path: Path, content: bytes) -> None:
-        """Write `path`, whatever is there. A symbolic link keeps pointing at the file."""
+        """Write `path`, over any file there. A symbolic link keeps pointing at the file."""
+        require_replaceable(path)
         target = path.resolve() if path.is_symlink() else path
         self._partials[target] = self._write_partial(target, content)
 
@@ -81,6 +83,8 @@ class Draft:
         for path, partial in self._partials.items():
             self._leftovers.discard(path)
             with explained(path):
+                if path.is_file():  # a private file stays private
+                    shutil.copymode(path, partial)
                 partial.replace(path)
 
 
@@ -98,6 +102,12 @@ def explained(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise WriteError.about(path, error) from None
+
+
+def require_replaceable(path: Path) -> None:
+    """A rename would put a plain file in the place of a device or a pipe."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is a folder, a device or a pipe: name a file.")
 
 
 def require_writable(folder: Path) -> None:

@@ -20,8 +20,8 @@ class Outputs:
     """Without `overwrite`, it replaces only what Ctrl-C made the same command write."""
 
     def __init__(self, model: Path, *, overwrite: bool) -> None:
-        if not model.name or model.is_dir():
-            raise InputError(f"--out {model} is a folder: name the model's file in it.")
+        writing.require_replaceable(model)
+        model = model.absolute()  # the problem's code may change the working directory
         self.model, self._overwrite = model, overwrite
         self.checkpoint = model.with_name(f"{model.name}.checkpoint")
         self._interrupted: Solution | None = None

@@ -4,6 +4,7 @@ Each key of the header is named here. A new key needs a value for older files, i
 """
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,9 +44,12 @@ def open_checkpoints(path: Any, runtime: Runtime) -> Iterator["Checkpoints"]:
     if path is None:
         yield Checkpoints(None, runtime)
         return
+    if not isinstance(path, str | os.PathLike) or not Path(path).name:
+        raise InputError(f"checkpoint={path!r}: pass the path of a file.")
+    file = Path(path).absolute()  # the problem's code may change the working directory
     with contextlib.ExitStack() as held:
-        runtime.ranks.on_first(lambda: held.enter_context(writing.reserved(Path(path))))
-        yield Checkpoints(Path(path), runtime)
+        runtime.ranks.on_first(lambda: held.enter_context(writing.reserved(file)))
+        yield Checkpoints(file, runtime)
 
 
 class Checkpoints:

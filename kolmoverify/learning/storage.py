@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,8 @@ def refusing_damage(path: Any) -> Iterator[None]:
 def _open(path: Any, kind: str) -> tuple[dict[str, str], dict[str, Tensor]]:
     if not Path(path).is_file():
         raise InputError(f"{path} is not a file: give the path of a kolmoverify {kind}.")
+    if not os.access(path, os.R_OK):  # safetensors would say that there is no such file
+        raise InputError(f"{path} may not be read: change its permissions.")
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}

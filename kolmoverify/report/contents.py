@@ -26,15 +26,17 @@ Pictures: TypeAlias = Mapping[tuple[str, int], bytes]
 """PNG files, by the name of the finding and the number of its plot."""
 
 
-def texts(report: Report, pictures: Pictures, run: Mapping[str, Any]) -> dict[str, str]:
-    """The tables and the page, by file name. `run` has the command, versions and machine."""
+def tables_and_page(report: Report, pictures: Pictures, run: Mapping[str, Any]) -> dict[str, bytes]:
+    """By file name. `run` has the command, versions and machine."""
     embedded = {key: base64.b64encode(png).decode() for key, png in pictures.items()}
     page = _PAGES.get_template("page.html.jinja").render(report=report, pictures=embedded, **run)
-    return {
+    texts = {
         "findings.csv": as_csv(_finding_rows(report)),
         "points.csv": as_csv(_point_rows(report)),
         PAGE: page,
     }
+    # The command may name a file in another encoding than UTF-8.
+    return {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
 
 
 def as_json(report: Report) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def write_files(report: Report, folder: Path, command: str) -> dict[str, Path]:
         for number, plot in enumerate(finding.plots)
     }
     files = {contents.picture_name(*key): png for key, png in pictures.items()}
-    files |= {name: text.encode() for name, text in contents.texts(report, pictures, run).items()}
+    files |= contents.tables_and_page(report, pictures, run)
     with writing.reserved(folder / DATA, PATIENCE):
         earlier = ownership.written_by_reports(folder)
         with writing.Draft() as draft:

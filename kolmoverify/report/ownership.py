@@ -73,7 +73,7 @@ def _unchanged_without_checksums(data: dict[str, Any], files: Mapping[str, Path]
     report: Any = SimpleNamespace(**data | {"findings": findings})
     run = {key: data[key] for key in ("command", "versions", "machine")}
     expected = {contents.picture_name(*key): png for key, png in pictures.items()}
-    expected |= {n: text.encode() for n, text in contents.texts(report, pictures, run).items()}
+    expected |= contents.tables_and_page(report, pictures, run)
     # JSON has null for NaN and for both infinities alike.
     return {
         name

@@ -125,6 +125,21 @@ def test_a_second_run_with_the_same_out_stops_before_its_work(tmp_path):
     assert texts(tmp_path) == {"m.checkpoint": "the first run's"}
 
 
+def test_a_problem_that_changes_the_directory_moves_no_output(tmp_path, meanwhile, monkeypatch):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "m").write_text("theirs")
+    monkeypatch.chdir(tmp_path)
+    meanwhile(lambda: os.chdir("data"))
+    assert train_toy("m", "--overwrite").exit_code == 0
+    assert texts(tmp_path / "data") == {"m": "theirs"} and (tmp_path / "m").exists()
+
+
+def test_a_closed_output_is_no_verdict(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)
+    with pytest.raises(SystemExit, match="0"):
+        app(["samples", "3,8,1", "--eps=0.1"])
+
+
 def full_disk(_):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 

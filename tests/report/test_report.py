@@ -118,3 +118,8 @@ def test_the_findings_are_printed_even_if_the_disk_is_full(tmp_path, monkeypatch
     with pytest.raises(InputError, match="Free some space"):
         publish(report, tmp_path)
     assert "Verdict: refuted" in capsys.readouterr().out
+
+
+def test_a_command_may_name_a_file_in_another_encoding(tmp_path, quick_plots):
+    command = "kolmoverify audit " + os.fsdecode("caf\xe9.py".encode("latin-1"))
+    assert "kolmoverify audit caf" in write_report(report(), tmp_path, command).read_text()

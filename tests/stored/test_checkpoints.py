@@ -1,8 +1,12 @@
+import errno
+import os
+
 import numpy as np
 import pytest
 import torch
 
 import kolmoverify as kv
+from kolmoverify.learning import training
 from kolmoverify.learning.checkpoints import Call, open_checkpoints
 from kolmoverify.learning.record import Position, Stage
 from kolmoverify.runtime import Runtime
@@ -120,6 +124,22 @@ def test_two_runs_cannot_share_a_checkpoint(tmp_path):
         claim(tmp_path / "run", call())
     claim(tmp_path / "run", call())
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_a_full_disk_stops_a_run_and_keeps_its_last_checkpoint(tmp_path, monkeypatch):
+    room = iter(range(5))
+
+    def sync(_):
+        if next(room, None) is None:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0.0)
+    monkeypatch.setattr(os, "fsync", sync)
+    with pytest.raises(kv.InputError, match="run could not be written: No space"):
+        kv.solve("toy", steps=30, seed=0, checkpoint=tmp_path / "run")
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+    with open_checkpoints(tmp_path / "run", Runtime.of()) as checkpoints:
+        assert checkpoints.resumed.position.step == 4
 
 
 def test_a_run_without_a_seed_resumes_with_the_seed_that_it_drew(tmp_path):

@@ -92,3 +92,14 @@ def test_a_full_disk_leaves_the_old_model_whole(solution, tmp_path, monkeypatch)
     with pytest.raises(kv.InputError, match="model could not be written: No space"):
         solution.save(path, overwrite=True)
     assert (path.read_text(), list(tmp_path.iterdir())) == ("the old model", [path])
+
+
+def test_overwriting_keeps_links_and_permissions_and_spares_a_pipe(solution, tmp_path):
+    (tmp_path / "private").touch(0o600)
+    (tmp_path / "link").symlink_to("private")
+    solution.save(tmp_path / "link", overwrite=True)
+    assert kv.load(tmp_path / "private").record == solution.record
+    assert (tmp_path / "private").stat().st_mode & 0o777 == 0o600
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(kv.InputError, match="name a file"):
+        solution.save(tmp_path / "pipe", overwrite=True)
