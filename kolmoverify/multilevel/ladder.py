@@ -4,6 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
 from kolmoverify.evidence import Moments
 from kolmoverify.multilevel.levels import Grids, Level
 from kolmoverify.multilevel.rates import Decay, Size, decay
@@ -21,7 +24,8 @@ Report = Callable[[int], None]
 class Rung:
     """One level's sums: of the payoff on the `fine` and on the `coarse` grid, and of their
     `difference`. `fine` also counts the paths that ran without a coarse twin. The fine grid is as
-    fine as `steps` equal ones."""
+    fine as `steps` equal ones. `ends_differ` says whether the grids ever ended further apart than
+    their rounding."""
 
     level: Level
     steps: int
@@ -32,6 +36,7 @@ class Rung:
     difference: Moments = Moments()  # noqa: RUF009
     blown_up: int = 0
     cost: int = 0
+    ends_differ: bool = False
 
     @property
     def is_finite(self) -> bool:
@@ -54,6 +59,7 @@ class Rung:
         self.difference += other.difference
         self.blown_up += other.blown_up
         self.cost += other.cost
+        self.ends_differ |= other.ends_differ
 
 
 class Ladder:
@@ -90,8 +96,8 @@ class Ladder:
 
     @property
     def differences(self) -> list[Rung]:
-        """The rungs that have a finite one."""
-        return [rung for rung in self.rungs[1:] if rung.is_finite]
+        """The rungs whose difference is finite, and more than rounding."""
+        return [rung for rung in self.rungs[1:] if rung.is_finite and not self._is_exact(rung)]
 
     @property
     def mean_decay(self) -> Decay | None:
@@ -119,12 +125,16 @@ class Ladder:
     def variance_of(self, rung: Rung) -> float:
         """Of its difference. If that never varied, the next path is taken to differ by as much as
         the outcomes that carry the payoff's variance."""
-        if rung.difference.m2 != 0:
+        if rung.difference.m2 != 0 or self._is_exact(rung):
             return rung.difference.variance
         payoffs = [each.fine for each in (rung, self.rungs[-1]) if each.fine.m2 > 0]
         return (
             max((payoff.m4 / payoff.m2 for payoff in payoffs), default=0.0) / rung.difference.count
         )
+
+    def _is_exact(self, rung: Rung) -> bool:
+        """Whether its grids give the payoff the same states, as for Brownian motion."""
+        return not (rung.ends_differ or self.sampler.has_memory)
 
     def extend(self, paths: int) -> None:
         number = len(self.rungs)
@@ -152,6 +162,7 @@ class Ladder:
                     new.coarse += Moments.of(
                         samples.weighted(samples.coarse, self.centre)[:checked]
                     )
+                    new.ends_differ = new.ends_differ or _differ(*samples.ends, rung.steps)
             new.paths += len(term)
             new.cost += level.cost * len(term)
             if not self.paths_differ:
@@ -164,3 +175,9 @@ class Ladder:
         for part, differ in ranks.gather((new, self.paths_differ), about):
             rung.add(part)
             self.paths_differ |= differ
+
+
+def _differ(fine: Tensor, coarse: Tensor, steps: int) -> bool:
+    """By more than a rounding in each step."""
+    rounding = steps * torch.finfo(fine.dtype).eps * fine.abs().amax(0)
+    return not ((fine - coarse).abs() <= rounding).all()

@@ -16,19 +16,22 @@ POWERS = (1.0, 0.5, 0.25, 0.12, 0.06, 0.03, 0.0)
 LEAST_EFFECTIVE, SHARE_OF_HITS = 10, 0.25
 
 
-def new_leads(discovered: Outcomes, usual: float, known: list[Tensor]) -> list[Tensor]:
+def new_leads(discovered: Outcomes, usual: float, known: list[Tensor], m: int) -> list[Tensor]:
     """Points on both sides of each direction in which scaled paths with outcomes above `usual`
     stand out from the noise, apart from the directions of the `known` leads."""
     directions: list[Tensor] = []
     for hits in _groups(discovered[discovered.scale > 1], usual):
         # Dividing by the scale leaves variance 1 in each direction that does not matter.
         points = _apart_from(hits.modes / hits.scale[:, None], known + directions)
-        directions += _standing_out(points)
+        for direction in _standing_out(points):
+            length = (points @ direction).square().mean().sqrt()
+            denoised = _denoised(length * direction, len(points), m)
+            directions.append(denoised / denoised.norm())
     leads = [side * FIRST_LENGTH * each for each in directions for side in (1.0, -1.0)]
     return leads[: MOST_LEADS - len(known)]
 
 
-def refined(hits: Outcomes) -> Tensor:
+def refined(hits: Outcomes, m: int) -> Tensor:
     """The mean of the modes, under the law in which each outcome counts by its part of the
     variance. In many dimensions a few weights outweigh the rest, so they are flattened until enough
     paths count, and the mean gets there over several rounds."""
@@ -38,7 +41,7 @@ def refined(hits: Outcomes) -> Tensor:
     wanted = min(max(LEAST_EFFECTIVE, modes), SHARE_OF_HITS * count)
     flattened = ((power * logarithms).exp() for power in POWERS)
     weights = next(each for each in flattened if effective_count(each) >= wanted)
-    return weights @ hits.modes / weights.sum()
+    return _denoised(weights @ hits.modes / weights.sum(), effective_count(weights), m)
 
 
 def distinct(leads: list[Tensor]) -> list[Tensor]:
@@ -47,6 +50,18 @@ def distinct(leads: list[Tensor]) -> list[Tensor]:
         if all((lead - other).norm() > SAME_PLACE for other in kept):
             kept.append(lead)
     return kept
+
+
+def _denoised(mean: Tensor, count: float, m: int) -> Tensor:
+    """A mean of so many normals, in which the m modes of each cosine shrink by the part of their
+    length that is noise (James and Stein). Most payoffs depend on a few of the cosines."""
+    blocks = mean.view(-1, m)
+    by_chance = (m + math.sqrt(2 * m)) / count
+    kept = (1 - by_chance / blocks.square().sum(1, keepdim=True)).relu()
+    if not kept.any():
+        return mean
+    # Only the direction is noisy: the length says how far out the outcomes lie.
+    return (blocks * kept / kept.max()).flatten()
 
 
 def _groups(discovered: Outcomes, usual: float) -> Iterator[Outcomes]:

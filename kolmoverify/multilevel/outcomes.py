@@ -1,9 +1,11 @@
 """What a round of the search of the tails met, and what that says of the payoff's law."""
 
 import math
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from statistics import NormalDist
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,10 +18,23 @@ TAIL_CHANCE = 2e-3  # a pilot of 2,048 paths misses an outcome this likely once 
 TAIL_SHARE = 1 / 3  # of the variance. A normal law has 2% there, and a call on GBM 7%
 SIZE_BAND = 4.0  # outcomes within this factor of each other count as one size
 WEIGHED_BY = 4  # effective paths, that it takes to say how likely a size is
+UNDERSTATED = 1e3  # how far below the truth fewer of them can come out
+COMMON_QUANTILE = 0.98
+# The distance to an outcome falls by about as much again on all finer grids as from the coarse
+# grid to the fine one, and by up to half more. That fall is taken as 2 at most, or if unknown.
+EXTRAPOLATION, MOST_CLOSER = 1.5, 2.0
+MISJUDGED = 30.0  # a tilt that is fitted to a chance this far off is about 0.6 deviations off
 UNSTABLE_RATIO = 30.0  # between the states on two grids; a true tail moves both alike
 # The weights of paths about 5 and 9 standard deviations out.
 FAR_WEIGHT, FARTHEST_WEIGHT = math.exp(-12.5), math.exp(-40.5)
 STILL_GROWING = 0.1  # what the farthest paths add to the mean, over what the far ones do
+
+
+class Unweighed(NamedTuple):
+    """Outcomes up to this `size`, and the `most` that they seem to add to the mean."""
+
+    size: float
+    most: float
 
 
 def effective_count(weights: Tensor) -> float:
@@ -102,23 +117,48 @@ class Outcomes:
         far = float(parts[(self.weights >= FARTHEST_WEIGHT) & (self.weights < FAR_WEIGHT)].sum())
         return farthest > tolerance or farthest > STILL_GROWING * far > 0
 
-    def largest_unweighed(self, discovered: "Outcomes", tolerance: float) -> float:
-        """The largest outcome of the scaled paths that may matter, and whose chance these weighted
-        paths do not give. 0 if there is none."""
-        largest = 0.0
+    def unweighed(self, discovered: "Outcomes", tolerance: float) -> Iterator[Unweighed]:
+        """The sizes of outcome that these or the scaled paths met, and whose chance these weighted
+        paths do not give."""
+        for sign, top in self._bands(discovered, tolerance):
+            parts = self._parts(sign * self.fine, top)
+            if effective_count(parts) < WEIGHED_BY:
+                by_scale = top * discovered.chance_of(sign * discovered.agreed > top / SIZE_BAND)
+                yield Unweighed(top, max(by_scale, UNDERSTATED * float(parts.sum())))
+
+    def is_too_coarse(self, discovered: "Outcomes", tolerance: float) -> bool:
+        """Whether an outcome that matters would be far more likely on finer grids than on these.
+
+        Few Euler steps put the tail of a product too far out. Its distance, in standard deviations,
+        is extrapolated from the two grids.
+        """
+        for sign, top in self._bands(discovered, tolerance):
+            fine, coarse = (
+                float(self._parts(sign * f, top).sum()) for f in (self.fine, self.coarse)
+            )
+            if 0 < fine < top * TAIL_CHANCE and coarse < fine:
+                distance = _distance(fine / top)
+                closer = _distance(coarse / top) - distance if coarse else MOST_CLOSER
+                limit = max(0.0, distance - EXTRAPOLATION * min(closer, MOST_CLOSER))
+                if top * math.exp(-(limit**2) / 2) > max(tolerance, MISJUDGED * fine):
+                    return True
+        return False
+
+    def _bands(self, discovered: "Outcomes", tolerance: float) -> Iterator[tuple[float, float]]:
+        """The sign and the largest size of each group of outcomes that are about as large. Those
+        that are common, or smaller than the tolerance, are left out."""
         for sign in (1.0, -1.0):
-            found, weighted = sign * discovered.agreed, sign * self.fine
-            top = float(found.max())
-            # An outcome matters no more than its size, and one that is common needs no weights.
-            common = float(weighted[self.is_plain].quantile(1 - 10 * TAIL_CHANCE))
-            while top > max(tolerance, common, largest):
-                bottom = top / SIZE_BAND
-                in_band = (weighted > bottom) & (weighted <= SIZE_BAND * top)
-                is_weighed = effective_count((self.chances * weighted)[in_band]) >= WEIGHED_BY
-                if not is_weighed and top * discovered.chance_of(found > bottom) > tolerance:
-                    largest = top
-                top = float(torch.where(found <= bottom, found, 0.0).max())
-        return largest
+            sizes = sign * torch.cat([discovered.agreed, self.fine[self.weights > 0]])
+            common = float((sign * self.fine[self.is_plain]).quantile(COMMON_QUANTILE))
+            while len(sizes := sizes[sizes > max(tolerance, common)]):
+                top = float(sizes.max())
+                yield sign, top
+                sizes = sizes[sizes <= top / SIZE_BAND]
+
+    def _parts(self, sizes: Tensor, top: float) -> Tensor:
+        """What each path with an outcome of about this size adds to the mean."""
+        in_band = (sizes > top / SIZE_BAND) & (sizes <= top * SIZE_BAND)
+        return self.chances[in_band] * sizes[in_band]
 
     def chance_of(self, is_met: Tensor) -> float:
         """A bound on the plain chance of an event, from how often these scaled paths met it.
@@ -135,6 +175,11 @@ class Outcomes:
             if frequency < 0.5:
                 bound = min(bound, math.erfc(-scale * normal.inv_cdf(frequency) / 2**0.5) / 2)
         return bound
+
+
+def _distance(chance: float) -> float:
+    """About how many standard deviations out an outcome of this chance lies."""
+    return math.sqrt(-2 * math.log(max(chance, sys.float_info.min)))
 
 
 def _columns(samples: Samples) -> tuple[Tensor, ...]:

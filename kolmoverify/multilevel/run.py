@@ -5,23 +5,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kolmoverify.evidence import Moments
-from kolmoverify.multilevel.ladder import Ladder, Rung
+from kolmoverify.multilevel.ladder import SAMPLES_PER_KURTOSIS, Ladder, Rung
 from kolmoverify.multilevel.levels import Grids, Level
 from kolmoverify.multilevel.planning import BIAS_LEVELS, PLAINLY, Planner, Wanted
 from kolmoverify.multilevel.sampler import LevelSampler
 from kolmoverify.multilevel.stalling import steps_that_keep_the_drift
-from kolmoverify.multilevel.tails import FIRST_PATHS, MOST_PATHS, search_tails
+from kolmoverify.multilevel.tails import FIRST_PATHS, MOST_PATHS, Tails, search_tails
 
 PILOT_PATHS, LEAST_PILOT_PATHS, PILOT_COST = 2048, 128, 2**20
 LEAST_FINEST_STEPS = 32  # on fewer, a few levels can agree by accident
 LEAST_SEARCH_STEPS = 16  # fewer Euler steps cannot reach the tails of a product
+SEARCH_REFINEMENT, MOST_SEARCH_STEPS = 4, 2**12
+LEAST_CHECK_PATHS = 256
 MOST_UNSTABLE_STEPS = 2**16
 # Levels that a staggered grid contradicts are refined so often and so far, before the run gives up.
 LEAST_CONTRADICTIONS, MOST_CONTRADICTED_STEPS = 3, 2**9
 GROWTH = 16  # a variance is measured again before its samples grow by more
 NEGLECTED = 0.5  # of the rmse: what an outcome may add to the mean, and still be passed over
 # Rung l draws from stream l.
-SEARCH_STREAM, STATES_STREAM, ROUNDING_STREAM, FIRST_STAGGERED_STREAM = 64, 65, 66, 128
+STATES_STREAM, ROUNDING_STREAM, FIRST_STAGGERED_STREAM, FIRST_SEARCH_STREAM = 64, 65, 128, 192
 
 
 class NotReached(Exception):
@@ -137,12 +139,13 @@ class Run:
         if not ladder.paths_differ:
             return
         number = self._first_stable(max(LEAST_SEARCH_STEPS, self._least_steps))
-        level = ladder.rungs[number].level
-        affordable = min(MOST_PATHS, (self.limits.max_cost - self.cost) / level.cost)
-        tolerance, most_paths = NEGLECTED * self.limits.rmse, max(FIRST_PATHS, int(affordable))
-        tails = search_tails(self.sampler, level, tolerance, SEARCH_STREAM, most_paths=most_paths)
-        self._count(tails.paths, level)
-        self._searched_plain_paths = tails.plain_paths
+        while (tails := self._tails_on(ladder.rungs[number])).too_coarse and not tails.unbounded:
+            finer = ladder.rungs[number].steps * SEARCH_REFINEMENT
+            if finer > MOST_SEARCH_STEPS:
+                break
+            self._least_steps = max(self._least_steps, finer)
+            self._settle()
+            number = self._first_stable(finer)
         if tails.unbounded:
             raise self._refuted(
                 "the payoff grows as fast as its outcomes get rare, out to 9 standard deviations "
@@ -165,6 +168,19 @@ class Run:
             self._settle()
         elif tails.least_paths > PILOT_PATHS:
             self.planner.least_paths = tails.least_paths
+
+    def _tails_on(self, rung: Rung) -> Tails:
+        affordable = min(MOST_PATHS, (self.limits.max_cost - self.cost) / rung.level.cost)
+        tails = search_tails(
+            self.sampler,
+            rung.level,
+            tolerance=NEGLECTED * self.limits.rmse,
+            stream=FIRST_SEARCH_STREAM + rung.stream,
+            most_paths=max(FIRST_PATHS, int(affordable)),
+        )
+        self._count(tails.paths, rung.level)
+        self._searched_plain_paths += tails.plain_paths
+        return tails
 
     def _meet_the_target(self, show: Callable[[float], None]) -> None:
         planner, max_cost = self.planner, self.limits.max_cost
@@ -196,7 +212,7 @@ class Run:
         if self.ladder.paths_differ and not any(term.m2 > 0 for term in planner.terms):
             raise NotReached(
                 f"the payoff was the same on all {planner.terms[0].count:,} paths, and on paths "
-                "with four times the noise. A rarer outcome may have been missed: check the payoff"
+                "with five times the noise. A rarer outcome may have been missed: check the payoff"
             )
 
     def _sample(self, wanted: Wanted, expected: float, show: Callable[[float], None]) -> None:
@@ -238,10 +254,10 @@ class Run:
 
     def _confirm(self) -> None:
         """Check the finest level against a staggered grid, and against float64."""
-        ladder, finest = self.ladder, self.ladder.rungs[-1]
+        ladder, (below, finest) = self.ladder, self.ladder.rungs[-2:]
         self._measure_rounding(finest)
         stream = FIRST_STAGGERED_STREAM + finest.stream
-        rung = Rung(Level.staggered(finest.level.fine), finest.steps, stream)
+        rung = Rung(Level.staggered(below.level.fine), below.steps, stream)
 
         def more(paths: int) -> Moments:
             ladder.sample(rung, paths)
@@ -249,7 +265,9 @@ class Run:
             return rung.difference
 
         gap = self._measured(more, rung.level, self.planner.allowed)
-        if abs(gap.mean) - PLAINLY * gap.standard_error <= self.planner.allowed:
+        # The staggered grid has the steps of the level below, and may have all of its bias.
+        bias_below = self.planner.allowed + abs(finest.difference.mean)
+        if abs(gap.mean) - PLAINLY * gap.standard_error <= bias_below:
             self._confirmed = finest
             return
         self._contradictions += 1
@@ -257,7 +275,7 @@ class Run:
         is_last = ladder.next_steps > self.limits.max_steps
         if is_last or (is_settled and self._contradictions >= LEAST_CONTRADICTIONS):
             raise self._refuted(
-                f"moving a grid of {finest.steps:,} steps changes the mean by {abs(gap.mean):.2g}. "
+                f"moving a grid of {below.steps:,} steps changes the mean by {abs(gap.mean):.2g}. "
                 "If the payoff or the equation acts at certain times, list them in its dates="
             )
         self.is_refuted = True  # in case no level can be added
@@ -292,7 +310,10 @@ class Run:
 
     def _measured(self, more: Callable[[int], Moments], level: Level, noise: float) -> Moments:
         """Draw `more` until their mean is known to within `noise`, or is plainly larger."""
-        sample = more(_pilot_paths(level.cost))
+        payoff, paths = self.ladder.rungs[-1].fine, LEAST_CHECK_PATHS
+        if payoff.m2 > 0:  # enough for the outcomes that carry the payoff's variance
+            paths = max(paths, math.ceil(SAMPLES_PER_KURTOSIS * payoff.kurtosis))
+        sample = more(min(paths, _pilot_paths(level.cost)))
         while (
             sample.standard_error > noise > abs(sample.mean) - 2 * PLAINLY * sample.standard_error
         ):

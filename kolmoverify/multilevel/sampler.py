@@ -96,6 +96,11 @@ class LevelSampler:
         """Of the scheme as it was given."""
         return self._plain[0]
 
+    @property
+    def has_memory(self) -> bool:
+        """Whether the payoff keeps a running memory of the path."""
+        return isinstance(self._path, PathFunctional)
+
     def terms(
         self,
         level: Level,

@@ -12,22 +12,24 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kolmoverify.multilevel import leads as finding
+from kolmoverify.multilevel.leads import distinct, new_leads, refined
 from kolmoverify.multilevel.levels import Level
 from kolmoverify.multilevel.outcomes import UNSEEN, Outcomes, effective_count
 from kolmoverify.multilevel.sampler import LevelSampler
 from kolmoverify.multilevel.tilts import Tilt
-from kolmoverify.multilevel.trial_tilts import TrialTilts
+from kolmoverify.multilevel.trial_tilts import COMPONENTS_PER_LEAD, VERY_WIDE, TrialTilts
 
 FIRST_PATHS, MOST_PATHS, MOST_MODES_HELD = 2048, 2**16, 2**23
+MANY_NOISES = 16  # beyond these, the first round has half the paths
 USUAL_QUANTILE = 0.99
 SETTLED_BY = 40  # effective paths in the tail
 # The shares of the plain law, the survey and the scaled paths in the first round. In later rounds
-# the leads take as much as these three together.
-PLAIN, SURVEY, SCALED = 0.2, 0.4, 0.4
+# the leads take as much as these three together, and so does the best tilt so far.
+PLAIN, SURVEY, SCALED = 0.15, 0.35, 0.5
 # The shares in the final tilt. The first two bound the weights wherever the fit is wrong.
 KEPT_PLAIN, KEPT_SURVEY, FITTED = 0.25, 0.1, 0.65
 FITTING_STEPS, LEAST_SHARE = 20, 1e-3
+LEAST_DENSITY, MOST_COUNTED = 1e-100, 2.0**62  # against overflow
 # Plain paths are cheaper than a longer search while they are this few, beside those that the
 # variance calls for anyway.
 SPARE_SHARE = 1 / 64
@@ -39,13 +41,15 @@ class Tails:
 
     `tilt` makes the rare outcomes common, or is None if plain paths will do. Payoffs are weighted
     about the `centre`. Outcomes that were met but could not be weighed call for `least_paths` plain
-    ones. With `unbounded`, the payoff grew as fast as its outcomes got rare.
+    ones. With `unbounded`, the payoff grew as fast as its outcomes got rare. With `too_coarse`, the
+    level's grids misjudge how rare some are, and a finer level should be searched.
     """
 
     tilt: Tilt | None
     centre: float
     least_paths: int
     unbounded: bool
+    too_coarse: bool
     paths: int
     plain_paths: int
 
@@ -69,80 +73,141 @@ def search_tails(
     `starts` in turn. Of a payoff with several columns, the first is searched. Every rank runs all
     the paths, and finds the same.
     """
-    trials = TrialTilts(level.grids[-1], sampler.setup.sde.structure.noise_dim)
-    survey = trials.survey()
-    opening = Tilt.mixing([(PLAIN, trials.plain()), (SURVEY, survey), (SCALED, trials.scaled())])
-
-    def draw(paths: range, tilt: Tilt, centre: float | None) -> tuple[Outcomes, float]:
-        rows = None if starts is None else starts[torch.tensor(paths) % len(starts)]
-        return Outcomes.of(sampler.blocks(level, paths, stream, rows, tilt), tilt, centre)
-
-    paths, tilt = range(min(FIRST_PATHS, most_paths)), opening
-    outcomes, centre = draw(paths, tilt, None)
-    discovered, plain_paths = outcomes[outcomes.scale != 1], int(outcomes.is_plain.sum())
-    usual = float(outcomes.fine[outcomes.is_plain].abs().quantile(USUAL_QUANTILE))
-    leads: list[Tensor] = []
-    while True:
-        least_paths = UNSEEN * outcomes.largest_unweighed(discovered, tolerance) / tolerance
-        needs_a_tilt = outcomes.needs_a_tilt(tolerance)
-        spare = max(FIRST_PATHS, SPARE_SHARE * outcomes.variance / tolerance**2)
-        is_weighed = least_paths <= (FIRST_PATHS if needs_a_tilt else spare)
-        following = range(paths.stop, paths.stop + 2 * len(paths))
-        is_spent = following.stop > most_paths or len(following) * trials.modes > MOST_MODES_HELD
-        if is_spent or (is_weighed and not needs_a_tilt):
-            break
-        known = _refined(leads, outcomes, usual, len(opening.shares), len(tilt.shares))
-        fresh = finding.new_leads(discovered, usual, known)
-        if is_weighed and paths.start and not fresh and _tail_count(outcomes) >= SETTLED_BY:
-            break
-        leads, paths = known + fresh, following
-        tilt = Tilt.mixing([(1.0, opening), *((1 / len(leads), trials.towards(p)) for p in leads)])
-        outcomes, _ = draw(paths, tilt, centre)
-        discovered += outcomes[outcomes.scale != 1]
-        plain_paths += int(outcomes.is_plain.sum())
-
-    final = None
-    if needs_a_tilt:
-        fitted = _fitted(tilt, outcomes)
-        final = Tilt.mixing([(KEPT_PLAIN, trials.plain()), (KEPT_SURVEY, survey), (FITTED, fitted)])
-    least_paths = math.ceil(min(least_paths, 2.0**62))
-    return Tails(
-        final, centre, least_paths, outcomes.is_unbounded(tolerance), paths.stop, plain_paths
+    first = (
+        FIRST_PATHS if sampler.setup.sde.structure.noise_dim <= MANY_NOISES else FIRST_PATHS // 2
     )
+    search = _Search(sampler, level, tolerance, stream, starts, min(first, most_paths))
+    while not search.is_plain and search.can_double(most_paths):
+        leads, are_new = search.next_leads()
+        if search.is_settled and not are_new:
+            break
+        search.follow(leads)
+    return search.findings()
 
 
-def _tail_count(outcomes: Outcomes) -> float:
-    sizes = outcomes.fine.abs()
-    return effective_count(outcomes.tail_chances(sizes) * sizes)
+class _Search:
+    """Rounds of paths, each as large as all before it. `outcomes` are those of the last round, and
+    `discovered` those of the scaled paths of all rounds."""
+
+    def __init__(
+        self,
+        sampler: LevelSampler,
+        level: Level,
+        tolerance: float,
+        stream: int,
+        starts: Tensor | None,
+        paths: int,
+    ) -> None:
+        self.sampler, self.level, self.tolerance = sampler, level, tolerance
+        self.stream, self.starts = stream, starts
+        self.trials = trials = TrialTilts(level.grids[-1], sampler.setup.sde.structure.noise_dim)
+        self.survey = trials.survey()
+        self.opening = Tilt.mixing(
+            [(PLAIN, trials.plain()), (SURVEY, self.survey), (SCALED, trials.scaled())]
+        )
+        self.paths, self.tilt, self.leads = range(paths), self.opening, 0
+        self.outcomes, self.centre = self._draw(centre=None)
+        self.discovered = self.outcomes[self.outcomes.scale != 1]
+        plain = self.outcomes.fine[self.outcomes.is_plain]
+        self.usual, self.plain_paths = float(plain.abs().quantile(USUAL_QUANTILE)), len(plain)
+        self._judge()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether plain paths will meet all that matters, at about their usual cost."""
+        spare = max(FIRST_PATHS, SPARE_SHARE * self.outcomes.variance / self.tolerance**2)
+        return not self.needs_a_tilt and self.least_paths <= spare
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the leads were followed, and all that matters is weighed by enough paths."""
+        sizes = self.outcomes.fine.abs()
+        in_the_tail = effective_count(self.outcomes.tail_chances(sizes) * sizes)
+        is_weighed = self.least_paths <= FIRST_PATHS and in_the_tail >= SETTLED_BY
+        return is_weighed and self.paths.start > 0
+
+    def can_double(self, most_paths: int) -> bool:
+        spent = self.paths.stop
+        return 2 * spent <= most_paths and spent * self.trials.modes <= MOST_MODES_HELD
+
+    def next_leads(self) -> tuple[list[Tensor], bool]:
+        """Each lead moves to the large outcomes of its own paths, or goes if they met none. Also
+        returns whether the scaled paths give new ones."""
+        outcomes, m = self.outcomes, self.trials.noise_dim
+        owner = (outcomes.component - len(self.opening.shares)) // COMPONENTS_PER_LEAD
+        is_large = outcomes.fine.abs() > self.usual
+        groups = [outcomes[is_large & (owner == number)] for number in range(self.leads)]
+        known = distinct([refined(hits, m) for hits in groups if len(hits.fine)])
+        new = new_leads(self.discovered, self.usual, known, m)
+        return known + new, bool(new)
+
+    def follow(self, leads: list[Tensor]) -> None:
+        parts = [(1.0, self.opening), *((1 / len(leads), self.trials.towards(p)) for p in leads)]
+        if self.needs_a_tilt:
+            parts.append((1.0, self._fitted()))
+        self.tilt, self.leads = Tilt.mixing(parts), len(leads)
+        self.paths = range(self.paths.stop, 2 * self.paths.stop)
+        self.outcomes, _ = self._draw(self.centre)
+        self.discovered += self.outcomes[self.outcomes.scale != 1]
+        self.plain_paths += int(self.outcomes.is_plain.sum())
+        self._judge()
+
+    def findings(self) -> Tails:
+        tilt = None
+        if self.needs_a_tilt:
+            kept = [(KEPT_PLAIN, self.trials.plain()), (KEPT_SURVEY, self.survey)]
+            tilt = Tilt.mixing([*kept, (FITTED, self._fitted())]).merged()
+        return Tails(
+            tilt=tilt,
+            centre=self.centre,
+            least_paths=math.ceil(min(self.least_paths, MOST_COUNTED)),
+            unbounded=self.outcomes.is_unbounded(self.tolerance),
+            too_coarse=self.outcomes.is_too_coarse(self.discovered, self.tolerance),
+            paths=self.paths.stop,
+            plain_paths=self.plain_paths,
+        )
+
+    def _draw(self, centre: float | None) -> tuple[Outcomes, float]:
+        starts, paths = self.starts, self.paths
+        if starts is not None:
+            starts = starts[torch.arange(paths.start, paths.stop) % len(starts)]
+        blocks = self.sampler.blocks(self.level, paths, self.stream, starts, self.tilt)
+        return Outcomes.of(blocks, self.tilt, centre)
+
+    def _judge(self) -> None:
+        unweighed = list(self.outcomes.unweighed(self.discovered, self.tolerance))
+        # A corner is far more likely than the scaled paths make it seem, so no outcome is passed
+        # over before the leads to it have been followed.
+        if self.paths.start > 0:
+            unweighed = [each for each in unweighed if each.most > self.tolerance]
+        largest = max((each.size for each in unweighed), default=0.0)
+        self.least_paths = UNSEEN * largest / self.tolerance
+        self.needs_a_tilt = self.outcomes.needs_a_tilt(self.tolerance)
+
+    def _fitted(self) -> Tilt:
+        """The last round's components, in the shares that give the least variance.
+
+        The second moment is convex in the shares. At its minimum each component's slope is the
+        same, so each share is multiplied by the root of its slope until they agree.
+        """
+        tilt, outcomes = self.tilt.merged(), self.outcomes
+        sizes = torch.maximum(outcomes.fine.abs(), outcomes.coarse.abs())
+        counts = (outcomes.weights > 0) & (sizes > 0)
+        log_ratios = tilt.log_ratios(outcomes.modes[counts])
+        largest = log_ratios.amax(1)
+        ratios = (log_ratios - largest[:, None]).exp()
+        log_parts = outcomes.weights[counts].log() + 2 * sizes[counts].log() - largest
+        parts, shares = (log_parts - log_parts.max()).exp(), tilt.shares
+        for _ in range(FITTING_STEPS):
+            density = (ratios @ shares).clamp(min=LEAST_DENSITY)
+            shares = shares * (ratios.T @ (parts / density**2)).sqrt()
+            shares = shares / shares.sum()
+        shares = (shares + _among_alike(tilt, shares)) / 2
+        return tilt.with_shares(shares.masked_fill(shares < LEAST_SHARE * shares.max(), 0.0))
 
 
-def _refined(
-    leads: list[Tensor], outcomes: Outcomes, usual: float, first: int, components: int
-) -> list[Tensor]:
-    """Each lead, moved to the large outcomes of its own paths, or dropped if it met none. The leads
-    share the components from the `first` on equally."""
-    if not leads:
-        return []
-    owner = (outcomes.component - first) // ((components - first) // len(leads))
-    is_large = outcomes.fine.abs() > usual
-    groups = [outcomes[is_large & (owner == number)] for number in range(len(leads))]
-    return finding.distinct([finding.refined(hits) for hits in groups if len(hits.fine)])
-
-
-def _fitted(tilt: Tilt, outcomes: Outcomes) -> Tilt:
-    """The same components, in the shares that give the least variance.
-
-    The second moment is convex in the shares. At its minimum each component's slope is the same,
-    so each share is multiplied by the root of its slope until they agree.
-    """
-    outcomes = outcomes[(outcomes.weights > 0) & (outcomes.fine != 0)]
-    log_ratios = tilt.log_ratios(outcomes.modes)
-    largest = log_ratios.amax(1)
-    ratios = (log_ratios - largest[:, None]).exp()
-    log_parts = outcomes.weights.log() + 2 * outcomes.fine.abs().log() - largest
-    parts, shares = (log_parts - log_parts.max()).exp(), tilt.shares
-    for _ in range(FITTING_STEPS):
-        density = (ratios @ shares).clamp(min=LEAST_SHARE**10)
-        shares = shares * (ratios.T @ (parts / density**2)).sqrt()
-        shares = shares / shares.sum()
-    return tilt.with_shares(shares.masked_fill(shares < LEAST_SHARE * shares.max(), 0.0))
+def _among_alike(tilt: Tilt, shares: Tensor) -> Tensor:
+    """The shares, made even among components that widen one noise each. A fit to a few paths
+    favours the noises that those happened to take, though a hundred may serve alike."""
+    is_alike = tilt.spreads.amax(1) == VERY_WIDE
+    return torch.where(is_alike, shares[is_alike].mean(), shares)

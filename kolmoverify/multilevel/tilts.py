@@ -77,6 +77,14 @@ class Tilt:
             scales=self.scales[kept],
         )
 
+    def merged(self) -> "Tilt":
+        """The same law, with each component once."""
+        rows = torch.cat([self.means, self.spreads, self.scales[:, None]], 1)
+        rows, places = rows.unique(dim=0, return_inverse=True)
+        shares = torch.zeros_like(rows[:, 0]).index_add_(0, places, self.shares)
+        means, spreads = rows[:, :-1].chunk(2, 1)
+        return Tilt(self.edges, shares, means, spreads, rows[:, -1])
+
     @property
     def is_plain(self) -> Tensor:
         """For each component, whether it is the law of Brownian motion itself."""

@@ -1,6 +1,7 @@
 """The tilts that the search of the tails tries."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,11 +12,13 @@ from kolmoverify.simulation import Grid
 
 MOST_PIECES, MOST_MODES = 8, 32  # each mode costs a few operations in every step
 MOST_NOISE_GROUPS = 128
-# Among 256 paths, a scale s meets a half-space up to about 2.3 s standard deviations away.
-SCALES = (0.3, 2.0, 3.0, 4.0)
+# Each scale, with its share of the scaled paths. Among 400 paths, a scale s meets a half-space up
+# to 2.4 s standard deviations away. The smaller ones serve where a scheme cannot bear the largest.
+SCALES = {0.3: 0.1, 2.0: 0.2, 3.0: 0.3, 5.0: 0.4}
 WIDE, VERY_WIDE = 2.0, 4.0
 # The modes have variance 1 about each point, so points 1.5 to 2 apart leave no gap on a ray.
 RAY_LENGTHS = (2.0, 3.5, 5.0, 6.5, 8.0, 10.0)
+COMPONENTS_PER_LEAD = 1 + len(RAY_LENGTHS)
 
 
 class TrialTilts:
@@ -28,12 +31,13 @@ class TrialTilts:
         self.noise_dim, self.modes = noise_dim, pieces * noise_dim
 
     def plain(self) -> Tilt:
-        return self._evenly(means=self._filled(1, 0.0))
+        return self._shifted(self._filled(1, 0.0))
 
     def scaled(self) -> Tilt:
         """All the noise at each of the `SCALES`. That looks in every direction at once."""
-        scales = torch.tensor(SCALES, dtype=torch.float64, device="cpu")
-        return self._evenly(means=self._filled(len(scales), 0.0), scales=scales)
+        means = self._filled(len(SCALES), 0.0)
+        scales, shares = means.new_tensor(list(SCALES.items())).T
+        return Tilt(self.edges, shares, means, torch.ones_like(means), scales)
 
     def survey(self) -> Tilt:
         """The usual ways to a rare outcome. With few noises, these reach any of them."""
@@ -47,32 +51,24 @@ class TrialTilts:
         longer[0, :m], longer[1, :m] = 1 + 2 / math.sqrt(m), 1 + 4 / math.sqrt(m)
         any_shape = self._filled(2, WIDE)
         any_shape[1] = 1 + 6 / math.sqrt(self.modes)
-        widened = [self._evenly(spreads=spreads) for spreads in (one_noise, longer, any_shape)]
+        widened = [self._widened(spreads) for spreads in (one_noise, longer, any_shape)]
         both_ways = Tilt.mixing([(1.0, self.ray(together)), (1.0, self.ray(-together))])
         return Tilt.mixing([(1.0, part) for part in (*widened, both_ways)])
 
     def ray(self, direction: Tensor) -> Tilt:
         lengths = direction.new_tensor(RAY_LENGTHS)[:, None]
-        return self._evenly(means=lengths * direction / direction.norm())
+        return self._shifted(lengths * direction / direction.norm())
 
     def towards(self, point: Tensor) -> Tilt:
         """Half of the paths about this point, and the others along the ray through it."""
-        return Tilt.mixing([(1.0, self._evenly(means=point[None])), (1.0, self.ray(point))])
+        return Tilt.mixing([(1.0, self._shifted(point[None])), (1.0, self.ray(point))])
 
     def _filled(self, components: int, value: float) -> Tensor:
         return torch.full((components, self.modes), value, dtype=torch.float64, device="cpu")
 
-    def _evenly(
-        self,
-        means: Tensor | None = None,
-        spreads: Tensor | None = None,
-        scales: Tensor | None = None,
-    ) -> Tilt:
-        if means is None:
-            assert spreads is not None
-            means = torch.zeros_like(spreads)
+    def _shifted(self, means: Tensor) -> Tilt:
         ones = torch.ones_like(means[:, 0])
-        spreads = torch.ones_like(means) if spreads is None else spreads
-        return Tilt(
-            self.edges, ones / len(ones), means, spreads, ones if scales is None else scales
-        )
+        return Tilt(self.edges, ones / len(ones), means, torch.ones_like(means), ones)
+
+    def _widened(self, spreads: Tensor) -> Tilt:
+        return replace(self._shifted(torch.zeros_like(spreads)), spreads=spreads)
