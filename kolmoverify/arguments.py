@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
+from kolmoverify import trees
 from kolmoverify.errors import InputError
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
+REAL_ONLY = "write the real and the imaginary part as two real coordinates."
 
 
 def count(name: str, value: Any, *, least: int = 1, most: int = 2**62) -> int:
@@ -30,7 +32,7 @@ def seed(value: Any) -> int:
 
 def finite(name: str, value: Any) -> float:
     try:
-        number = math.nan if isinstance(value, str | bool) else float(value)
+        number = math.nan if isinstance(value, str | bool) or _is_complex(value) else float(value)
     except (TypeError, ValueError):
         number = math.nan
     if not math.isfinite(number):
@@ -57,7 +59,14 @@ def function(name: str, value: Any, signature: str) -> Any:
     return value
 
 
+def _is_complex(value: Any) -> bool:
+    """Of a number, an array or a tensor. Converting one would drop its imaginary part."""
+    return isinstance(value, complex) or "complex" in str(getattr(value, "dtype", ""))
+
+
 def finite_tensor(name: str, value: Any, dtype: torch.dtype = torch.float64) -> torch.Tensor:
+    if any(map(_is_complex, trees.leaves(value))):
+        raise InputError(f"{name} holds complex numbers: {REAL_ONLY}")
     try:
         tensor = torch.as_tensor(value, dtype=dtype).detach()
     except (TypeError, ValueError, RuntimeError) as error:
@@ -130,6 +139,8 @@ def returned(name: str, value: Any, shape: tuple[int, ...], meaning: str, x: tor
             f"{name} returned shape {tuple(value.shape)} for x of shape {tuple(x.shape)}: "
             f"return shape {meaning}, here {tuple(shape)}."
         )
+    if value.is_complex():
+        raise InputError(f"{name} returned {value.dtype}: {REAL_ONLY}")
     if value.dtype != x.dtype:
         raise InputError(
             f"{name} returned {value.dtype} for x of {x.dtype}: "

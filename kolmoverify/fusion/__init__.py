@@ -7,9 +7,11 @@ coordinates unvectorised. Ours takes a fraction of a second, so audits and MLMC 
 
 from kolmoverify.fusion.device import CompiledForDevice, DeviceKernel
 from kolmoverify.fusion.elementary import economised
+from kolmoverify.fusion.escapes import Escapes
 from kolmoverify.fusion.graph import DOUBLE, LONG, Graph, Unsupported
 from kolmoverify.fusion.kernel import MAX_NODES, Kernel, Step, fuse
 from kolmoverify.fusion.launching import Feed, Launcher, padded, threads_repay
+from kolmoverify.fusion.operations import REARRANGING, SHAPE_ONLY
 from kolmoverify.fusion.primitives import solve_linear, until_settled
 from kolmoverify.fusion.source import LANES, Program
 
@@ -18,8 +20,11 @@ __all__ = [
     "LANES",
     "LONG",
     "MAX_NODES",
+    "REARRANGING",
+    "SHAPE_ONLY",
     "CompiledForDevice",
     "DeviceKernel",
+    "Escapes",
     "Feed",
     "Graph",
     "Kernel",

@@ -41,7 +41,7 @@ _ON_DIAGONAL: dict[Scheme, Callable[..., Tensor]] = {
 
 def quickest_form(scheme: Scheme, sde: SDE) -> Scheme:
     """Of this scheme, on this prepared equation."""
-    classes = sde.structure.classes
+    classes = sde.structure.certain
     if scheme is milstein_area and "commutative" in classes:
         return replace(scheme, step=milstein.step, calculus=milstein.calculus, needs=())
     if scheme in _ON_DIAGONAL and "diagonal" in classes:

@@ -1,9 +1,12 @@
-"""The equation, its calculus and its noise class."""
+"""The equation, its calculus, and what is known of its coefficients."""
 
+from kolmoverify.sde.conversion import rough_point
 from kolmoverify.sde.derivatives import jacobian, linearize
 from kolmoverify.sde.equation import SDE, Time, require_sde
-from kolmoverify.sde.probing import prepare, spread_rows
+from kolmoverify.sde.preparing import prepare
+from kolmoverify.sde.states import spread_rows
 from kolmoverify.sde.structure import CALCULI, NOISE_CLASSES, Structure, containing
+from kolmoverify.sde.timing import Timing, scan_time
 
 __all__ = [
     "CALCULI",
@@ -11,10 +14,13 @@ __all__ = [
     "SDE",
     "Structure",
     "Time",
+    "Timing",
     "containing",
     "jacobian",
     "linearize",
     "prepare",
     "require_sde",
+    "rough_point",
+    "scan_time",
     "spread_rows",
 ]

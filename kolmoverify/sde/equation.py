@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kolmoverify import arguments, memory
 from kolmoverify.errors import InputError
-from kolmoverify.sde.derivatives import Map, linearize
+from kolmoverify.sde.derivatives import Map, differences, linearize
 from kolmoverify.sde.structure import CALCULI, NOISE_CLASSES, Structure
 
 Time: TypeAlias = Any
@@ -17,6 +17,7 @@ Time: TypeAlias = Any
 Coefficient: TypeAlias = Callable[[Time, Tensor], Tensor]
 
 MAX_DIM = 10**6
+FEW_NOISES = 4  # up to which a derivative along each costs no more than a checked shortcut
 
 
 class SDE:
@@ -27,7 +28,7 @@ class SDE:
         diffusion: (t, x) -> (paths, d) for one Brownian motion per coordinate, or (paths, d, m).
         dim: d.
         correlation: the m x m correlation matrix of the Brownian motions.
-        noise: the noise class. By default it is found by probing where paths go.
+        noise: the noise class. By default it is found from a trace of the diffusion.
         calculus: "ito" or "stratonovich", the sense in which `drift` is meant.
         dates: times at which a coefficient jumps. They are added to every grid.
 
@@ -103,16 +104,22 @@ class SDE:
         given = self.given_diffusion(t, x)
         return given**2 if given.ndim == 2 else (self._matrix(given) ** 2).sum(-1)
 
+    def variance_along(self, t: Time, x: Tensor, direction: Tensor) -> Tensor:
+        """The variance rate of the state's product with a direction (paths, d), as (paths,)."""
+        given = self.given_diffusion(t, x)
+        loads = given * direction if given.ndim == 2 else (direction[:, None] @ given)[:, 0]
+        return (loads if self.mixing is None else loads @ self.mixing.to(x)).square().sum(1)
+
     def diffuse_twice(self, t: Time, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         """The derivative of b v along b u: the sum of (Db_k) b_j u_j v_k."""
-        if "additive" in self.structure.classes:
+        if self.structure.additive:
             return torch.zeros_like(x)
         given, derivative = self._linearized(t, x)
         return self._times(derivative(self._times(given, u)), v)
 
     def iterate(self, t: Time, x: Tensor, I: Tensor) -> Tensor:
         """The sum of (Db_k) b_j I_jk, for I of shape (paths, m, m)."""
-        if "additive" in self.structure.classes:
+        if self.structure.additive:
             return torch.zeros_like(x)
         given, derivative = self._linearized(t, x)
         columns = self._matrix(given).unbind(-1)
@@ -121,9 +128,13 @@ class SDE:
 
     def ito_correction(self, t: Time, x: Tensor) -> Tensor:
         """Half the sum of (Db_j) b_j: the Itô drift less the Stratonovich drift."""
-        if self.structure.entrywise and "additive" not in self.structure.classes:
+        if self.structure.additive:
+            return torch.zeros_like(x)
+        if self.structure.entrywise or (self.dim > FEW_NOISES and self.structure.seems_entrywise):
             given, derivative = self._linearized(t, x)
-            return derivative(given) / 2
+            slope = derivative(given)
+            if self.structure.entrywise or _is_diagonal(derivative, given, slope):
+                return slope / 2
         m = self.structure.noise_dim or self.diffusion(t, x).shape[-1]
         half = torch.eye(m, dtype=x.dtype, device=x.device) / 2
         return self.iterate(t, x, half.expand(len(x), m, m))
@@ -134,7 +145,9 @@ class SDE:
                 "this needs the derivative of the diffusion, and autograd cannot follow it: write "
                 "the diffusion in torch operations, or use a derivative-free scheme."
             )
-        given, derivative = linearize(lambda y: self.given_diffusion(t, y), x)
+        # Autograd was right where it was probed, but may miss a hidden slope elsewhere.
+        method = differences if self.structure.hides_slopes else linearize
+        given, derivative = method(lambda y: self.given_diffusion(t, y), x)
 
         def along(direction: Tensor) -> Tensor:
             # Where sqrt(max(x, 0)) is flat, the chain rule gives 0 / 0 instead of 0.
@@ -162,6 +175,16 @@ class SDE:
         if given.stride(0) == 0 and not given.requires_grad:  # one matrix, expanded over paths
             return v @ given[0].T
         return (given @ v[:, :, None])[:, :, 0]
+
+
+def _is_diagonal(derivative: Map, direction: Tensor, slope: Tensor) -> bool:
+    """Whether the derivative, which takes `direction` to `slope`, is diagonal on these paths.
+
+    Only then does it commute with a scaling of each coordinate by a factor of its own.
+    """
+    factors = torch.linspace(1, 2, slope.shape[1], dtype=slope.dtype, device=slope.device)
+    defect = (derivative(direction * factors) - slope * factors).abs()
+    return not (defect > torch.finfo(slope.dtype).eps ** 0.5 * slope.abs()).any()
 
 
 def require_sde(sde: Any) -> None:

@@ -1,154 +1,125 @@
-"""Check an equation at its starting point, and find its noise class where paths go."""
+"""Try the diffusion where paths go. A probe can show what is false, but proves nothing."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from kolmoverify import arguments
-from kolmoverify.errors import InputError
+from kolmoverify.sde.derivatives import differences, linearize
 from kolmoverify.sde.equation import SDE
-from kolmoverify.sde.structure import Structure, containing
+from kolmoverify.sde.states import Normals, spread_rows, time_like
 
-PILOT_STEPS = 8
-PILOT_PATHS = 256
-PILOT_ENTRIES = 2**17  # of the diffusion, over all pilot paths
-# Wider than real paths, so that the rare ones stay within the probed region too.
-PILOT_SPREAD = 2.0
+STEPS, MOST_SPANS = 8, 16
+MOST_PATHS, FEWEST_PATHS = 256, 4
+ENTRIES = 2**17  # of the diffusion, over all paths
+SPREAD = 2.0  # wider than real paths, so that the rare ones stay within the probed region too
 ROUNDINGS = 1000  # by which two values may differ and count as equal
+SLOPES_AGREE_WITHIN = 0.02  # of a difference quotient in float32
 
 
-def prepare(sde: SDE, x0: Tensor, t0: float, T: float) -> SDE:
-    """The equation with its structure attached, for starting points x0 of shape (n, d)."""
-    # A count of paths unlike d and m shows up a result that only broadcasts.
-    example = spread_rows(x0, 5 if sde.dim == 3 else 3)
-    given = _check_coefficients(sde, torch.tensor(t0, dtype=torch.float64), example)
-    m = given.shape[-1]
-    sde = sde.with_structure(Structure(m), x0)
-    paths = max(4, min(PILOT_PATHS, PILOT_ENTRIES // given[0].numel()))
-    structure = _probe(sde, spread_rows(x0, paths), t0, T)
-    if sde.stated_noise:
-        if sde.stated_noise not in structure.classes and structure.differentiable:
-            raise InputError(
-                f"noise={sde.stated_noise!r}, but where paths go the diffusion is only "
-                f"{structure.narrowest}: pass noise={structure.narrowest!r}, or leave it out."
-            )
-        stated = containing(sde.stated_noise) | ({"scalar"} & structure.classes)
-        entrywise = structure.entrywise and sde.stated_noise != "general"
-        structure = replace(structure, classes=stated, entrywise=entrywise)
-    return sde.with_structure(replace(structure, dates=sde.stated_dates), x0)
+def rough_paths(
+    sde: SDE, x: Tensor, times: Sequence[float], spread: float
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """(t, x, next x) for each step of Euler's scheme, with a tamed drift and wider noise.
 
-
-def spread_rows(x: Tensor, count: int) -> Tensor:
-    """`count` rows taken evenly from x, repeating them if there are fewer."""
-    return x[torch.arange(count, device=x.device) * len(x) // count]
-
-
-def _check_coefficients(sde: SDE, t: Tensor, x: Tensor) -> Tensor:
-    def call(name: str, coefficient: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        argument = x.clone()
-        with arguments.hint_at_constants():
-            value = coefficient(t, argument)
-        if not torch.equal(argument, x):
-            raise InputError(f"{name} changed x in place: build a new tensor instead.")
-        is_matrix = name == "diffusion" and getattr(value, "ndim", 0) == 3
-        shape = (*x.shape, max(1, value.shape[2])) if is_matrix else tuple(x.shape)
-        meaning = "(paths, d)" if name == "drift" else "(paths, d) or (paths, d, m)"
-        arguments.returned(name, value, shape, meaning, x)
-        finite = value.isfinite().flatten(1).all(1)
-        if not finite.all():
-            raise InputError(
-                f"{name} is not finite at the start, t={t:g} and x={x[~finite][0].tolist()}: "
-                f"start inside its domain, or guard the {name} there."
-            )
-        return value
-
-    call("drift", sde.given_drift)
-    given = call("diffusion", sde.given_diffusion)
-    if sde.mixing is not None and len(sde.mixing) != given.shape[-1]:
-        raise InputError(
-            f"correlation is {len(sde.mixing)} x {len(sde.mixing)}, but the diffusion has "
-            f"{given.shape[-1]} Brownian motions: give it one row and column for each."
-        )
-    return given
-
-
-def _pilot(
-    sde: SDE, x: Tensor, t0: float, T: float, normal: Callable[..., Tensor]
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Rough paths with a tamed drift. They stay where the coefficients are finite."""
-    h = (T - t0) / PILOT_STEPS
-    last_good = x
-    for t in t0 + h * torch.arange(PILOT_STEPS + 1, dtype=torch.float64):
-        dW = normal(len(x), sde.structure.noise_dim) * (PILOT_SPREAD * h**0.5)
-        move, shake = (sde.given_drift(t, x) * h).detach(), sde.diffuse(t, x, dW).detach()
+    A path that leaves the region where the coefficients are finite goes a step back.
+    """
+    normal, last_good = Normals(x), x
+    for start, h in zip(times, np.diff(times).tolist(), strict=False):
+        t = time_like(x, start)
+        dW = normal(len(x), sde.structure.noise_dim) * (spread * h**0.5)
+        with np.errstate(all="ignore"):
+            move, shake = sde.given_drift(t, x).detach() * h, sde.diffuse(t, x, dW).detach()
         good = (move + shake).isfinite().all(1, keepdim=True)
         last_good = torch.where(good, x, last_good)
-        if t > t0:
-            yield t, last_good
         x = torch.where(good, x + move / (1 + move.abs() / (1 + x.abs())) + shake, last_good)
+        yield t, last_good, x
 
 
-def _probe(sde: SDE, x0: Tensor, t0: float, T: float) -> Structure:
-    generator = torch.Generator().manual_seed(0)
-    tolerance = ROUNDINGS * torch.finfo(x0.dtype).eps
-    m = sde.structure.noise_dim
+def probed_times(t0: float, T: float, steps: int, dates: Sequence[float]) -> list[float]:
+    """Equal steps, and a time inside some of the spans between dates."""
+    edges = np.array([t0, *dates, T])
+    middles = (edges[:-1] + edges[1:]) / 2
+    chosen = middles[np.arange(MOST_SPANS) * len(middles) // MOST_SPANS]
+    return np.union1d(np.linspace(t0, T, steps + 1), chosen).tolist()
 
-    def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32).to(x0)
 
-    def close(left: Tensor, right: Tensor, floor: Tensor | float = 0.0) -> bool:
-        """Entry by entry, since coordinates may differ in scale. NaN is no evidence."""
-        size = (left.abs() + right.abs() + floor).nan_to_num(posinf=0.0)
-        return not ((left - right).abs() > tolerance * (size + size.median(0).values)).any()
+def starts(x0: Tensor, entries: int) -> Tensor:
+    """As many rows of x0 as a diffusion with this many entries per path can afford."""
+    return spread_rows(x0, max(FEWEST_PATHS, min(MOST_PATHS, ENTRIES // entries)))
 
-    def is_additive(t: Tensor, x: Tensor) -> bool:
-        given = sde.given_diffusion(t, x)
-        return close(given, sde.given_diffusion(t, x0)) and close(given, given[:1])
 
-    def is_entrywise(t: Tensor, x: Tensor) -> bool:
+class Probe:
+    """`sde` must assume nothing about its noise class. x0 has a row for each path."""
+
+    def __init__(self, sde: SDE, x0: Tensor, t0: float, T: float, dates: Sequence[float]) -> None:
+        self._sde, self._x0, self._span, self._normal = sde, x0, T - t0, Normals(x0)
+        # One step more, so that the states at T are visited too.
+        times = [*probed_times(t0, T, STEPS, dates), T + (T - t0) / STEPS]
+        self._visited = [(t, x) for t, x, _ in rough_paths(sde, x0, times, SPREAD)][1:]
+
+    def is_additive(self) -> bool:
+        def holds(t: Tensor, x: Tensor) -> bool:
+            given = self._sde.given_diffusion(t, x)
+            at_start = self._sde.given_diffusion(t, self._x0)
+            return _close(given, at_start) and _close(given, given[:1])
+
+        return self._everywhere(holds)
+
+    def is_entrywise(self) -> bool:
         """Whether the diffusion is diagonal, and entry i ignores the other coordinates."""
-        kept = normal(*x.shape) > 0
-        here, mixed = sde.given_diffusion(t, x), sde.given_diffusion(t, x.where(kept, x.roll(1, 0)))
-        if here.ndim == 3:
-            if not close(here, torch.diag_embed(here.diagonal(0, 1, 2))):
-                return False
-            here, mixed = here.diagonal(0, 1, 2), mixed.diagonal(0, 1, 2)
-        return close(here, mixed.where(kept, here))
 
-    def commutes(t: Tensor, x: Tensor) -> bool:
-        u, v = normal(len(x), m), normal(len(x), m)
-        # Where terms cancel, both sides are only rounding, which is small beside the diffusion.
-        shake = sde.diffuse(t, x, u).abs() / (T - t0) ** 0.5
-        floor = shake + shake.amax(1, keepdim=True) / ROUNDINGS
-        return close(sde.diffuse_twice(t, x, u, v), sde.diffuse_twice(t, x, v, u), floor)
+        def holds(t: Tensor, x: Tensor) -> bool:
+            kept = self._normal(*x.shape) > 0
+            here = self._sde.given_diffusion(t, x)
+            mixed = self._sde.given_diffusion(t, x.where(kept, x.roll(1, 0)))
+            if here.ndim == 3:
+                if not _close(here, torch.diag_embed(here.diagonal(0, 1, 2))):
+                    return False
+                here, mixed = here.diagonal(0, 1, 2), mixed.diagonal(0, 1, 2)
+            return _close(here, mixed.where(kept, here))
 
-    visited = list(_pilot(sde, x0, t0, T, normal))
+        return self._sde.structure.noise_dim == self._sde.dim and self._everywhere(holds)
 
-    def everywhere(test: Callable[[Tensor, Tensor], bool]) -> bool:
-        return all(test(t, x) for t, x in visited)
+    def commutes(self) -> bool:
+        sde, m = self._sde, self._sde.structure.noise_dim
 
-    additive = everywhere(is_additive)
-    differentiable = additive or _autograd_follows(sde, *visited[0])
-    separate = m == sde.dim and everywhere(is_entrywise)
-    uncorrelated = sde.mixing is None or torch.equal(sde.mixing, torch.eye(m).to(x0))
-    commutative = additive or separate or m == 1 or (differentiable and everywhere(commutes))
-    found = {
-        "additive": additive,
-        "scalar": m == 1,
-        "diagonal": separate and uncorrelated,
-        "commutative": commutative,
-        "general": True,
-    }
-    classes = frozenset(name for name, belongs in found.items() if belongs)
-    entrywise = separate and sde.given_diffusion(*visited[0]).ndim == 2
-    return Structure(m, classes, entrywise, differentiable, T)
+        def holds(t: Tensor, x: Tensor) -> bool:
+            u, v = self._normal(len(x), m), self._normal(len(x), m)
+            # Where terms cancel, both sides are only rounding, which is small beside the diffusion.
+            shake = sde.diffuse(t, x, u).abs() / self._span**0.5
+            floor = shake + shake.amax(1, keepdim=True) / ROUNDINGS
+            return _close(sde.diffuse_twice(t, x, u, v), sde.diffuse_twice(t, x, v, u), floor)
+
+        return self._everywhere(holds)
+
+    def autograd_follows(self) -> bool:
+        """Whether its slopes are the difference quotients, on all paths but the few at a kink."""
+
+        def holds(t: Tensor, x: Tensor) -> bool:
+            def diffusion(y: Tensor) -> Tensor:
+                return self._sde.given_diffusion(t, y)
+
+            direction = self._sde.diffuse(t, x, self._normal(len(x), self._sde.structure.noise_dim))
+            quotient = differences(diffusion, x)[1](direction)
+            try:
+                slope = linearize(diffusion, x)[1](direction)
+            except RuntimeError:  # as from x.numpy()
+                slope = torch.zeros_like(quotient)
+            size = (quotient.abs() + slope.abs()).flatten(1).amax(1)
+            differs = (quotient - slope).abs().flatten(1).amax(1) > SLOPES_AGREE_WITHIN * size
+            return int(differs.sum()) <= len(x) * SLOPES_AGREE_WITHIN
+
+        return self._everywhere(holds)
+
+    def _everywhere(self, holds: Callable[[Tensor, Tensor], bool]) -> bool:
+        with np.errstate(all="ignore"):
+            return all(holds(t, x) for t, x in self._visited)
 
 
-def _autograd_follows(sde: SDE, t: Tensor, x: Tensor) -> bool:
-    with torch.enable_grad():
-        try:
-            return sde.given_diffusion(t, x.detach().requires_grad_()).requires_grad
-        except RuntimeError:  # as from x.numpy()
-            return False
+def _close(left: Tensor, right: Tensor, floor: Tensor | float = 0.0) -> bool:
+    """Entry by entry, since coordinates may differ in scale. NaN is no evidence."""
+    size = (left.abs() + right.abs() + floor).nan_to_num(posinf=0.0)
+    tolerance = ROUNDINGS * torch.finfo(left.dtype).eps
+    return not ((left - right).abs() > tolerance * (size + size.median(0).values)).any()

@@ -1,7 +1,8 @@
-"""Noise classes, and what is known about the diffusion of one equation."""
+"""Noise classes, and what is known about the coefficients of one equation."""
 
 import math
-from dataclasses import dataclass
+
+from kolmoverify.sde.timing import Timing
 
 NOISE_CLASSES = ("additive", "scalar", "diagonal", "commutative", "general")
 CALCULI = ("ito", "stratonovich")
@@ -14,24 +15,65 @@ def containing(noise_class: str) -> frozenset[str]:
     return frozenset({noise_class, "commutative", "general"})
 
 
-@dataclass(frozen=True)
-class Structure:
-    """`classes` holds every noise class that the equation belongs to.
+def narrowest(classes: frozenset[str]) -> str:
+    return next(name for name in NOISE_CLASSES if name in classes)
 
-    `entrywise` means one noise per coordinate, perhaps correlated, whose size depends on that
-    coordinate alone. All this was probed up to the time `horizon`. The defaults assume nothing.
+
+class Structure:
+    """What is known up to the time `horizon`. This class assumes nothing; `prepare` finds more.
+
+    A term may be left out only for what is certain: proved by a trace, or stated by the user.
     """
 
-    noise_dim: int = 0
-    classes: frozenset[str] = frozenset({"general"})
-    entrywise: bool = False
-    differentiable: bool = True
-    horizon: float = math.inf
-    dates: tuple[float, ...] = ()
-    """The times at which a coefficient jumps, stated or found. They lie on every grid."""
-    least_steps: int = 1
-    """The fewest equal steps that resolve how the coefficients vary in t."""
+    noise_dim = 0
+    horizon = math.inf
+    reads_time = True
+    diffusion_reads_time = True
+    certain = frozenset({"general"})
+    """The noise classes that the equation is certain to belong to."""
+    additive = False
+    """It is certain that the diffusion does not read x."""
+    entrywise = False
+    """It is certain that each coordinate has one noise, perhaps correlated with the others, whose
+    size reads that coordinate alone."""
+    lipschitz = False
+    """It is certain that the diffusion has no jump, root or pole in x."""
+    hides_slopes = False
+    """The diffusion detaches x or takes it out of torch, so autograd cannot be trusted."""
+
+    @property
+    def classes(self) -> frozenset[str]:
+        """The noise classes that are certain, or that held wherever they were probed."""
+        return self.certain
+
+    @property
+    def seems_entrywise(self) -> bool:
+        return self.entrywise
+
+    @property
+    def differentiable(self) -> bool:
+        """False if autograd was seen to miss a slope of the diffusion."""
+        return True
+
+    @property
+    def timing(self) -> Timing:
+        return Timing()
+
+    @property
+    def quick_dates(self) -> tuple[float, ...]:
+        """The dates from fewer samples, for a job that promises no accuracy."""
+        return self.dates
+
+    @property
+    def dates(self) -> tuple[float, ...]:
+        """The times that must lie on every grid, stated or found."""
+        return self.timing.dates
+
+    @property
+    def least_steps(self) -> int:
+        """The fewest equal steps that resolve how the coefficients vary in t."""
+        return self.timing.least_steps
 
     @property
     def narrowest(self) -> str:
-        return next(name for name in NOISE_CLASSES if name in self.classes)
+        return narrowest(self.classes)

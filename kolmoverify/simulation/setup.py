@@ -9,7 +9,7 @@ from kolmoverify import arguments, schemes
 from kolmoverify.errors import InputError
 from kolmoverify.runtime import Runtime
 from kolmoverify.schemes import Scheme
-from kolmoverify.sde import SDE, prepare, require_sde
+from kolmoverify.sde import SDE, prepare, require_sde, rough_point
 from kolmoverify.simulation.functionals import PathFunctional
 from kolmoverify.simulation.stepper import Stepper
 
@@ -63,12 +63,12 @@ class Setup:
 
     def fitting(self, given: Any, model: SDE | None = None) -> Scheme:
         """The scheme, refused unless it is meant for this equation, or for its family `model`."""
-        scheme, classes = schemes.resolve(given), self.sde.structure.classes
-        if not scheme.covers(classes):
+        scheme, structure = schemes.resolve(given), self.sde.structure
+        if not scheme.covers(structure.certain) and not scheme.covers(structure.classes):
             names = [
                 name
                 for name, each in schemes.BUILT_IN.items()
-                if each.covers(classes) and not each.sde
+                if each.covers(structure.classes) and not each.sde
             ]
             raise InputError(
                 f"scheme={scheme.name!r} is for {' or '.join(scheme.classes)} noise, but this "
@@ -79,4 +79,19 @@ class Setup:
             raise InputError(
                 f"scheme={scheme.name!r} is tied to another equation: pass the one in its sde=."
             )
+        self._require_valid_conversion(scheme)
         return scheme
+
+    def _require_valid_conversion(self, scheme: Scheme) -> None:
+        # Milstein's second-order term gives back what its Stratonovich drift has taken away.
+        solves = "ito" if scheme.step is schemes.milstein.step else scheme.calculus
+        given = self.sde.given_calculus
+        if solves == given or not self.sde.structure.differentiable:
+            return
+        if (point := rough_point(self.sde, self.x0, self.t0)) is not None:
+            raise InputError(
+                f"scheme={scheme.name!r} would converge to another equation: it converts the drift "
+                f"of calculus={given!r}, which needs a Lipschitz diffusion, and paths reach a "
+                f"root or a jump of it near x=[{arguments.listed([f'{v:.3g}' for v in point])}]. "
+                f"Choose {'euler' if given == 'ito' else 'heun'}, which converts nothing."
+            )

@@ -54,6 +54,8 @@ def test_a_path_depends_on_its_seed_and_index_alone(scheme, seed, monkeypatch):
 @pytest.mark.parametrize("noise", ["diagonal", "commutative", "general"])
 def test_a_shortcut_gives_the_paths_of_the_general_form(name, noise, seed):
     sde, general_form = generic_problem(noise, 3, 3).sde, BUILT_IN[name].claiming(name="copy")
+    if noise == "commutative":  # which only a probe could see, so it is stated
+        sde = kv.SDE(sde.given_drift, sde.given_diffusion, 3, noise=noise)
     runs = [kv.simulate(sde, each, **JOB, seed=seed) for each in (name, general_form)]
     torch.testing.assert_close(*runs, rtol=0, atol=1e-13)
     has_shortcut = noise == "diagonal" or (noise, name) == ("commutative", "milstein-area")
