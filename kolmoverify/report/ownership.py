@@ -105,7 +105,7 @@ def _plot(data: dict[str, Any]) -> Plot:
     series = tuple(
         Series(
             each["label"],
-            *(list(map(_number, each[axis])) for axis in ("x", "y", "low", "high")),
+            **{axis: list(map(_number, each[axis])) for axis in ("x", "y", "low", "high")},
             left_out=tuple(each["left_out"]),
             style=each["style"],
         )

@@ -11,10 +11,12 @@ import safetensors.torch
 import torch
 
 import kolmoverify as kv
+from kolmoverify.learning.checkpoints import open_checkpoints
 from kolmoverify.learning.default import DefaultRecipe
 from kolmoverify.learning.thesis import ThesisRecipe
 from kolmoverify.problems import BUILT_IN_PDES
 from kolmoverify.report import write_report
+from kolmoverify.runtime import Runtime
 from kolmoverify.studies.catalogue import verify
 
 HERE = Path(__file__).parent
@@ -96,7 +98,8 @@ def test_a_stopped_run_goes_on_from_its_network_and_progress(name, tmp_path, mon
     error = (solution(points) - true).square().mean().sqrt()
     # `high` has 95% coverage, so a test that must pass on every seed allows twice that.
     assert error < min(2 * solution.error.high, true.std())
-    assert kv.solve(problem, checkpoint=copy, **call).record.steps == record.steps
+    with open_checkpoints(copy, Runtime.of()) as renewed:
+        assert (renewed.resumed.position.step, renewed.seed) == (record.steps, record.seed)
 
 
 @pytest.mark.parametrize("name", ["network", "refit", "thesis"])
@@ -110,6 +113,20 @@ def test_a_stopped_run_refuses_another_problem_or_call(name, tmp_path):
         with pytest.raises(kv.InputError, match="another recipe"):
             kv.solve(problem, checkpoint=copy, steps=150, recipe=replace(THESIS, clip=math.inf))
     assert Path(copy).read_bytes() == (HERE / Path(copy).name).read_bytes()
+
+
+def family(top=1.0):
+    """A range of times, a parameter, and noise that does not commute."""
+    sde = kv.SDE(lambda t, x, k: -k * x * t.cos(), lambda t, x: 0.3 * x.flip(1).cos(), 2)
+    return kv.Kolmogorov(sde, lambda x: x[:, 0] ** 2, 0.5, 1.5, (0.0, 2.0), {"k": (0.5, top)})
+
+
+def test_a_family_on_a_scheme_with_areas_is_recognised(tmp_path):
+    copy, _, _ = stopped("family", tmp_path)
+    call = {"steps": 2, "scheme": "milstein-area", "recipe": kv.Thesis((1,), (4,), (2,), (2,))}
+    with pytest.raises(kv.InputError, match="another problem"):
+        kv.solve(family(top=1.01), checkpoint=copy, **call)
+    assert kv.solve(family(), checkpoint=copy, **call).record.steps == 2
 
 
 def test_new_reports_keep_every_field_of_the_stored_one(tmp_path):
