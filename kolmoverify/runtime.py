@@ -1,5 +1,6 @@
 """Where and how a job runs. A public function makes one `Runtime`, and passes it down."""
 
+import functools
 import multiprocessing
 import os
 import secrets
@@ -19,18 +20,21 @@ _IMPORTING_PROCESS = os.getpid()
 
 @dataclass(frozen=True)
 class Runtime:
-    """`compile` is True, False, or None to compile where the job repays it."""
+    """`compile` is True, False, or None to compile where the job repays it. Compiled code on a CPU
+    uses up to `threads` threads."""
 
     device: torch.device
     compile: bool | None
     ranks: Ranks
+    threads: int
 
     @classmethod
     def of(cls, device: Any = "cpu", compile: bool | None = None) -> "Runtime":
         """From a user's arguments, with the ranks of the enclosing `distributed` block."""
         if compile not in (None, True, False):
             raise InputError(f"compile={compile!r}: pass True, False, or None to let it decide.")
-        return cls(arguments.device(device), compile, Ranks.current())
+        _keep_forks_safe()
+        return cls(arguments.device(device), compile, Ranks.current(), torch.get_num_threads())
 
     def compiling(self, compile: bool | None) -> "Runtime":
         return replace(self, compile=compile)
@@ -43,6 +47,13 @@ class Runtime:
         if given is not None:
             return arguments.seed(given)
         return self.ranks.gather(_new_seed(bits), "a new seed")[0]
+
+
+@functools.cache
+def _keep_forks_safe() -> None:
+    """Once a job has started torch's threads, a forked child would wait for them for ever."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=functools.partial(torch.set_num_threads, 1))
 
 
 def _new_seed(bits: int) -> int:

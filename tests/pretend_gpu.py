@@ -63,7 +63,16 @@ def _dispatch(func, args, kwargs):
     if func.overloadpacket in INDEXING and isinstance(args[0], Remote):
         local = [tensor for tensor in local if tensor.is_floating_point()]
     writes_local = func._schema.is_mutable and isinstance(args[0], torch.Tensor) and args[0].is_cpu
-    if remote and not crosses and (writes_local or any(tensor.ndim for tensor in local)):
+    # Only pointwise arithmetic takes a zero-dimensional tensor from the host.
+    takes_numbers = torch.Tag.pointwise in func.tags and func.overloadpacket is not aten.clamp
+    takes_numbers |= func.overloadpacket in (
+        *INDEXING,
+        aten.fill_,
+        aten.masked_fill,
+        aten.masked_fill_,
+    )
+    is_mixed = any(tensor.ndim or not takes_numbers for tensor in local)
+    if remote and not crosses and (writes_local or is_mixed):
         raise RuntimeError(f"{func} expected all tensors to be on the same device")
     values, options = tree_map_only(Remote, lambda tensor: tensor.held, (args, kwargs))
     result = func(*values, **options | ({"device": CPU} if "device" in options else {}))

@@ -4,18 +4,15 @@ import pytest
 import torch
 
 import kolmoverify as kv
-from kolmoverify import memory, problems
-from kolmoverify.fusion import DeviceKernel, Unsupported
-from kolmoverify.fusion.device import traced_on_device
+from kolmoverify import problems
 from kolmoverify.noise import Normals
 from kolmoverify.runtime import Runtime
 from kolmoverify.schemes import BUILT_IN
-from kolmoverify.simulation import Setup, Sweep, Track, compiling
+from kolmoverify.simulation import Setup, Sweep, Track
 from tests.pretend_gpu import Remote, pretend_gpu
 
 IMPLICIT = ("theta", "implicit-euler")
 EXPLICIT = [name for name in BUILT_IN if name not in IMPLICIT]
-PLACES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def equation_for(name):
@@ -28,15 +25,23 @@ def test_the_stand_in_refuses_what_cuda_refuses(monkeypatch):
         assert (x * torch.tensor(2.0)).sum().item() == 6
         with pytest.raises(RuntimeError, match="same device"):
             x + torch.ones(3)
+        with pytest.raises(RuntimeError, match="same device"):
+            torch.stack([x[0], torch.tensor(2.0)])
+        with pytest.raises(RuntimeError, match="same device"):
+            x.clamp(min=torch.tensor(2.0))
         with pytest.raises(TypeError):
             x.numpy()
 
 
 def test_the_device_draws_the_same_normals(device, seed):
     request = (1, range(3, 40), range(7, 5000), 3)
-    drawn = Normals(seed, device=device).draw(*request)
+    drawn = Normals(seed, torch.float64, Runtime.of(device), compiled=device.type == "cuda").draw(
+        *request
+    )
     assert drawn.device.type == device.type
-    torch.testing.assert_close(drawn.cpu(), Normals(seed).draw(*request), rtol=1e-6, atol=1e-6)
+    torch.testing.assert_close(
+        drawn.cpu(), Normals(seed, torch.float64, Runtime.of()).draw(*request), rtol=1e-6, atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -46,6 +51,17 @@ def test_paths_match_the_cpu(name, device, seed):
     assert found.device.type == device.type
     expected = kv.simulate_coupled(equation_for(name), name, **job)
     torch.testing.assert_close(found.cpu(), expected, rtol=0, atol=1e-5)
+
+
+def test_the_clock_is_on_the_device(device):
+    def drift(t, x):
+        return torch.cat([t.expand(len(x), 1), x.clamp(min=t)[:, :1]], 1)
+
+    sde = kv.SDE(drift, lambda t, x: 0 * x, 2)
+    job = {"x0": 0.0, "T": 1.0, "steps": 4, "paths": 2}
+    torch.testing.assert_close(
+        kv.simulate(sde, device=device, **job).cpu(), kv.simulate(sde, **job)
+    )
 
 
 @pytest.mark.parametrize("name", [*EXPLICIT, "implicit-euler"])
@@ -90,69 +106,6 @@ def test_training(recipe, device, seed, tmp_path):
     torch.testing.assert_close(solution(points), predicted)
 
 
-def flattened(name, sde, place, paths=64):
-    setup = Setup.of(sde, 0.7, 1.0, runtime=Runtime.of(place))
-    return setup.stepper(kv.schemes.resolve(name))._flattened(0.1, paths)
-
-
-@pytest.mark.parametrize("name", EXPLICIT)
-def test_a_traced_step_keeps_its_constants_and_clock_on_the_device(name):
-    step, carry, inputs = flattened(name, equation_for(name), "cpu")
-    carry, inputs = ([v.to("meta") for v in part] for part in (carry, inputs))
-    module = traced_on_device(step, carry, inputs)
-    clock = torch.ones((), dtype=torch.float64, device="meta")
-    interpreter = torch.fx.Interpreter(module, garbage_collect_values=False)
-    interpreter.run(clock, clock, *carry, *inputs, enable_io_processing=False)
-    tensors = [value for value in interpreter.env.values() if isinstance(value, torch.Tensor)]
-    assert {tensor.device.type for tensor in tensors} == {"meta"}
-
-
-@pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", ["euler", "milstein-area"])
-def test_a_device_kernel_takes_the_eager_steps(name, fused, place, seed):
-    setup = Setup.of(equation_for(name), 0.7, 1.0, runtime=Runtime.of(place))
-    step, carry, inputs = flattened(name, setup.sde, place)
-    kernel = DeviceKernel(step, 0.0, 0.1, carry, inputs, fused=fused)
-    chunk = [v * torch.linspace(-1, 1, 19).to(v).view(-1, *[1] * v.ndim) for v in inputs]
-    stepper = setup.stepper(BUILT_IN[name], compile=False)
-    drawn = dict(zip(stepper.inputs, chunk, strict=True))
-    expected = stepper.advance(stepper.start(carry[0]), drawn, 0.05, 3, record=True)[1]
-    for record in (False, True):
-        last, states = kernel.run(carry, chunk, 0.0, 0.05, 3, record=record)
-        torch.testing.assert_close(states, expected if record else expected[-1:])
-        torch.testing.assert_close(last[0], expected[-1])
-
-
-@pytest.mark.parametrize(
-    "scheme",
-    [
-        "implicit-euler",
-        lambda sde, t, x, h, noise: x + noise.dW * (1 if t < 9 else 2),
-        lambda sde, t, x, h, noise: x + noise.dW * float(t.numpy() < 9),
-        lambda sde, t, x, h, noise: x + torch.randn_like(x),
-    ],
-)
-def test_a_step_that_a_device_kernel_would_freeze_is_refused(scheme):
-    step, carry, inputs = flattened(scheme, problems.gbm().sde, "cpu")
-    with pytest.raises(Unsupported):
-        DeviceKernel(step, 0.0, 0.1, carry, inputs, fused=False)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("place", PLACES)
-def test_compiled_noise_is_the_plain_noise(place, seed, caplog):
-    caplog.set_level("INFO", "kolmoverify")
-    normals = Normals(seed, device=torch.device(place))
-    for request in (
-        (5, range(3, 40), range(7, 5000), 0.5),
-        (9, range(4), range(2**40, 2**40 + 9), 1),
-    ):
-        compiled = normals.from_tensors(*request, compiled=True)
-        torch.testing.assert_close(compiled, normals.from_tensors(*request), rtol=1e-6, atol=1e-6)
-    assert "runs eagerly" not in caplog.text
-
-
 @pytest.mark.gpu
 def test_compiled_jobs_match_eager_ones_on_the_gpu(seed, caplog):
     caplog.set_level("INFO", "kolmoverify")
@@ -162,19 +115,6 @@ def test_compiled_jobs_match_eager_ones_on_the_gpu(seed, caplog):
     ]
     torch.testing.assert_close(*runs)
     assert "not compiled" not in caplog.text
-
-
-def test_a_sweep_pads_its_blocks_to_the_width_of_its_device_kernel(monkeypatch, seed):
-    job = {"x0": torch.linspace(0, 1, 200).view(100, 2), "T": 1.0, "steps": [3, 27], "paths": 100}
-    expected = kv.simulate_coupled(equation_for("heun"), "heun", seed=seed, **job)
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    monkeypatch.setattr(memory, "free_bytes", lambda device: 2**20)
-    monkeypatch.setattr(compiling, "CAPTURE_SECONDS", 0)
-    runs, run = [], DeviceKernel.run
-    monkeypatch.setattr(DeviceKernel, "run", lambda *a, **k: runs.append(a[1]) or run(*a, **k))
-    found = kv.simulate_coupled(equation_for("heun"), "heun", seed=seed, **job)
-    torch.testing.assert_close(found, expected)
-    assert len(runs) > 4 and {len(carry[0]) for carry in runs} == {64}
 
 
 def test_reduced_precision_is_refused():

@@ -35,4 +35,4 @@ def test_no_other_file_names_anything_private_of_torch():
     private = re.compile(r"torch(\.\w+)*\._[A-Za-z]|\._(is_view|is_zerotensor|version|schema)\b")
     package = pathlib.Path(kv.__file__).parent
     naming = {path.name for path in package.rglob("*.py") if private.search(path.read_text())}
-    assert naming - {"device.py"} == {"private_torch.py"}
+    assert naming == {"private_torch.py"}

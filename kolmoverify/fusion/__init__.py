@@ -1,41 +1,39 @@
-"""Compile a step written in torch: for a CPU into one vectorised loop, with Numba's LLVM, and for
-a GPU with `torch.compile` and CUDA graphs.
+"""Compile torch code that treats each path on its own, for a CPU or a GPU.
 
-On a CPU, `torch.compile` takes seconds per step, needs a C++ compiler, and leaves a state of a few
-coordinates unvectorised. Ours takes a fraction of a second, so audits and MLMC can afford it too.
+`torch.compile` takes seconds per step, needs a C++ compiler, and leaves a state of a few
+coordinates unvectorised. This takes a fraction of a second, so audits and MLMC can afford it too.
+docs/architecture.md explains how it works.
 """
 
-from kolmoverify.fusion.device import CompiledForDevice, DeviceKernel
 from kolmoverify.fusion.elementary import economised
 from kolmoverify.fusion.escapes import Escapes
-from kolmoverify.fusion.graph import DOUBLE, LONG, Graph, Unsupported
-from kolmoverify.fusion.kernel import MAX_NODES, Kernel, Step, fuse
-from kolmoverify.fusion.launching import Feed, Launcher, padded, threads_repay
+from kolmoverify.fusion.graph import DOUBLE, KINDS, LONG, Graph, TooLarge, Unsupported
+from kolmoverify.fusion.machines import Kernel, back_end, kernel_for, padded
 from kolmoverify.fusion.operations import REARRANGING, SHAPE_ONLY
 from kolmoverify.fusion.primitives import solve_linear, until_settled
-from kolmoverify.fusion.source import LANES, Program
+from kolmoverify.fusion.program import LANES, Routine
+from kolmoverify.fusion.routines import MAX_NODES, routine_of, trace
 
 __all__ = [
     "DOUBLE",
+    "KINDS",
     "LANES",
     "LONG",
     "MAX_NODES",
     "REARRANGING",
     "SHAPE_ONLY",
-    "CompiledForDevice",
-    "DeviceKernel",
     "Escapes",
-    "Feed",
     "Graph",
     "Kernel",
-    "Launcher",
-    "Program",
-    "Step",
+    "Routine",
+    "TooLarge",
     "Unsupported",
+    "back_end",
     "economised",
-    "fuse",
+    "kernel_for",
     "padded",
+    "routine_of",
     "solve_linear",
-    "threads_repay",
+    "trace",
     "until_settled",
 ]

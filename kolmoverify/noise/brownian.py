@@ -1,17 +1,16 @@
-"""Increments and areas of Brownian paths on a uniform grid."""
+"""Increments and areas of Brownian paths."""
 
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from kolmoverify.fusion import Feed
-from kolmoverify.noise.inputs import NEEDS, Increments, shape_of
+from kolmoverify.noise.inputs import INPUTS, LEGENDRE, SOURCES, Increments
 from kolmoverify.noise.normals import Normals
 
-_SOURCES = ("dW", *NEEDS, "c2", "c3", "c4")
 _SOURCE_BITS = 4
 MAX_STREAM = 2 ** (32 - _SOURCE_BITS) - 1
 
@@ -22,49 +21,56 @@ def wedge(u: Tensor, v: Tensor) -> Tensor:
     return outer - outer.mT
 
 
+def sources_for(needs: Collection[str], noise_dim: int) -> tuple[str, ...]:
+    """The normals that dW and the inputs in `needs` are made from."""
+    wanted = {"dW", *needs}
+    if "A" in wanted:
+        wanted = wanted | {"H", *LEGENDRE} if noise_dim > 1 else wanted - {"A"}
+    return tuple(name for name in SOURCES if name in wanted)
+
+
+def area(drawn: Increments) -> Tensor:
+    """The Lévy area, from the normals of `sources_for`.
+
+    In the Legendre basis it is the sum of wedge(c_k, c_(k+1)), where c_0 = dW, c_1 = -H and c_k
+    has variance h / (4 (2k + 1)) for odd k and h / (2k + 1) for even k. Four terms are exact here,
+    and a normal has the variance h^2 / 36 of all the others.
+    """
+    dW = drawn["dW"]
+    if dW.shape[-1] == 1:
+        return torch.zeros_like(dW)[..., None]
+    H, c2, c3, c4 = (drawn[name] for name in ("H", *LEGENDRE))
+    half = drawn["A"].addcmul(H[..., :, None], (dW - c2)[..., None, :])
+    half = half.addcmul_(c3[..., :, None], (c4 - c2)[..., None, :])
+    return half - half.mT
+
+
 @dataclass(frozen=True)
 class BrownianPaths:
-    """Independent m-dimensional paths with step h. Different streams are independent."""
+    """Independent m-dimensional paths. Different streams are independent."""
 
     normals: Normals
     noise_dim: int
-    h: float
     stream: int = 0
 
-    def _stream_of(self, source: str) -> int:
-        return self.stream << _SOURCE_BITS | _SOURCES.index(source)
+    def stream_of(self, source: str) -> int:
+        return self.stream << _SOURCE_BITS | SOURCES[source].stream
 
-    def feed(self, steps: range, paths: range) -> Feed:
-        """dW, left for a fused step to make as it goes."""
-        stream = self._stream_of("dW")
-        return self.normals.feed(stream, steps, paths, self.noise_dim, math.sqrt(self.h))
-
-    def increments(self, steps: range, paths: range, needs: Collection[str] = ()) -> Increments:
+    def increments(
+        self, steps: range, h: float | np.ndarray, paths: range, needs: Collection[str] = ()
+    ) -> Increments:
         """dW and the inputs in `needs`, each with leading axes (steps, paths).
 
-        No input depends on which others are asked for.
+        `h` is the size of all these steps, or of each. No input depends on which others are asked
+        for.
         """
-
-        def draw(source: str, variance: float) -> Tensor:
-            shape = shape_of(source, self.noise_dim)
-            stream = self._stream_of(source)
-            flat = self.normals.draw(stream, steps, paths, math.prod(shape), math.sqrt(variance))
-            return flat.unflatten(-1, shape)
-
-        h = self.h
-        drawn = {name: draw(name, h) for name in ("dW", *needs) if name not in ("H", "A")}
-        has_area = "A" in needs and self.noise_dim > 1
-        if "H" in needs or has_area:
-            drawn["H"] = draw("H", h / 12)
-        if "A" in needs and not has_area:
-            drawn["A"] = torch.zeros_like(drawn["dW"])[..., None]
-        if has_area:
-            # In the Legendre basis the area is the sum of wedge(c_k, c_(k+1)), where c_0 = dW,
-            # c_1 = -H and c_k has variance h / (4 (2k + 1)) for odd k and h / (2k + 1) for even k.
-            # Four terms are exact here, and a normal has the variance h^2 / 36 of all the others.
-            c2, c3, c4 = draw("c2", h / 5), draw("c3", h / 28), draw("c4", h / 9)
-            half = draw("A", h * h / 72)
-            half.addcmul_(drawn["H"][..., :, None], (drawn["dW"] - c2)[..., None, :])
-            half.addcmul_(c3[..., :, None], (c4 - c2)[..., None, :])
-            drawn["A"] = half - half.mT
-        return drawn
+        drawn = {}
+        for name in sources_for(needs, self.noise_dim):
+            shape, deviation = SOURCES[name].shape(self.noise_dim), SOURCES[name].deviation(h)
+            flat = self.normals.draw(
+                self.stream_of(name), steps, paths, math.prod(shape), deviation
+            )
+            drawn[name] = flat.unflatten(-1, shape)
+        if "A" in needs:
+            drawn["A"] = area(drawn)
+        return {name: value for name, value in drawn.items() if name in INPUTS}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any, TypeAlias
 
+import numpy as np
 from torch import Tensor
 
 Increments: TypeAlias = Mapping[str, Tensor]
@@ -50,6 +51,10 @@ class Input:
 
     def shape(self, noise_dim: int) -> tuple[int, ...]:
         return (noise_dim, noise_dim) if self.is_square else (noise_dim,)
+
+    def deviation(self, h: Any) -> Any:
+        """Of the normals that are drawn for it, for a step size or an array of them."""
+        return np.sqrt(self.variance * h**self.power)
 
     def mirrored(self, value: Tensor) -> Tensor:
         """On the reflected path. An area is a product of two increments, so it keeps its sign."""

@@ -77,8 +77,9 @@ def direction(word: Words) -> tuple[Reals, Reals]:
 
 
 def four_normals(
-    group: Words, path: Words, stream: Words, seed: tuple[Words, Words]
+    group: Words, path: tuple[Words, Words], stream: Words, seed: tuple[Words, Words]
 ) -> list[Reals]:
-    words = philox(group, path, stream, path >> 32, *seed)
+    """`path` and `seed` are each a low and a high word."""
+    words = philox(group, path[0], stream, path[1], *seed)
     lengths = radius(words[0]), radius(words[2])
     return [r * x for r, word in zip(lengths, words[1::2], strict=True) for x in direction(word)]

@@ -25,7 +25,7 @@ def _waves(draw: Draw, coupling: Tensor, height: float) -> Field:
     level, swing, speed, phase = draw(4, coupling.shape[1])
 
     def field(t: Tensor, x: Tensor) -> Tensor:
-        angle = x @ coupling.to(x) + (speed * t + 3 * phase).to(x)
+        angle = x @ coupling.to(x) + speed.to(x) * t + (3 * phase).to(x)
         return (height * level).to(x) + (height * swing).to(x) * angle.sin()
 
     return field

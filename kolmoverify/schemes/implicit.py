@@ -50,4 +50,13 @@ def solve_implicit(move: Callable[[Tensor], Tensor], known: Tensor, start: Tenso
         y = y + correction
         return y, (correction.abs() > tolerance * (y.abs() + known.abs())).any(1, keepdim=True)
 
-    return until_settled(newton_step, start, NEWTON_STEPS)
+    if not known.requires_grad:
+        return until_settled(newton_step, start, NEWTON_STEPS)
+    # One more round from the solution, with the slope held fixed, has the solution's gradient.
+    with torch.no_grad():
+        solution = solve_implicit(move, known.detach(), start.detach())
+    slope = jacobian(move, solution)[1]
+    inverse = torch.stack(
+        [solve_linear(identity - slope, unit.expand_as(start)) for unit in identity], 2
+    )
+    return solution + (inverse @ (known + move(solution) - solution)[:, :, None])[:, :, 0]

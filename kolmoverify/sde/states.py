@@ -9,7 +9,7 @@ GOLDEN_ANGLE = 2.399963  # its multiples never fall into a pattern
 
 def time_like(x: Tensor, t: float | np.ndarray) -> Tensor:
     """A time, or several, as the stepping loop passes it with these states."""
-    return torch.tensor(t, dtype=torch.float64, device="cpu")
+    return torch.tensor(t, dtype=torch.float64, device="cpu").to(x.device)
 
 
 def spread_rows(x: Tensor, count: int) -> Tensor:

@@ -1,5 +1,7 @@
 """Step coupled paths in blocks, on any device."""
 
+from kolmoverify.simulation.block import Block
+from kolmoverify.simulation.course import Track
 from kolmoverify.simulation.flows import affine_flows
 from kolmoverify.simulation.functionals import (
     Observed,
@@ -15,7 +17,7 @@ from kolmoverify.simulation.grid import Grid
 from kolmoverify.simulation.paths import simulate, simulate_coupled
 from kolmoverify.simulation.setup import Setup
 from kolmoverify.simulation.stepper import Carry, Stepper, scalar
-from kolmoverify.simulation.sweep import Block, Sweep, Track
+from kolmoverify.simulation.sweep import Sweep
 
 __all__ = [
     "Block",

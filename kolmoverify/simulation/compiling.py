@@ -1,31 +1,46 @@
-"""Decide when compiling a step repays its cost, and keep the kernels.
+"""Decide when compiling a step repays its cost, and keep its routines.
 
 The decisions rest on a cost model instead of a clock, so the same call always takes the same route.
 """
 
 import logging
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kolmoverify import private_torch
-from kolmoverify.fusion import LANES, MAX_NODES, DeviceKernel, Kernel, Step, Unsupported, fuse
+from kolmoverify.fusion import LANES, MAX_NODES, Routine, TooLarge, Unsupported
+from kolmoverify.runtime import Runtime
+from kolmoverify.simulation.grid import Grid
 
-Examples: TypeAlias = Callable[[float, int], tuple[Step, Sequence[Tensor], Sequence[Tensor]]]
-"""(h, paths) -> the step on flat lists, with a carry and inputs for that many paths."""
-
-SECONDS_PER_CALL, CALLS_PER_BACKWARD, NODES_PER_BACKWARD = 8e-6, 10, 4
-SECONDS_PER_ENTRY, SECONDS_PER_PRODUCT, SECONDS_PER_SOLVED = 5e-10, 5e-11, 4e-8
-COMPILE_SECONDS, WRITE_SECONDS_PER_ENTRY, MOST_WRITE_SECONDS = 0.05, 1e-3, 0.15
-TRACE_SECONDS_PER_NODE = 3e-5
-# Estimates from the memory bandwidth of a data-centre card and torch's usual compile times.
-DEVICE_SECONDS_PER_ENTRY, CAPTURE_SECONDS, TORCH_COMPILE_SECONDS = 1e-11, 2.0, 15.0
+CALLS_PER_BACKWARD, ENTRIES_PER_BACKWARD = 10, 4
+TRACE_SECONDS_PER_NODE, WRITE_SECONDS_PER_ENTRY, MOST_WRITE_SECONDS = 3e-5, 1e-3, 0.15
+# A larger product is quicker in a library, which keeps the matrix in registers for several paths.
+MOST_PRODUCTS = MAX_NODES / 2
 
 logger = logging.getLogger("kolmoverify")
+
+
+class Prices(NamedTuple):
+    """In seconds: of a torch call, of each thing that `Workload` counts, of a normal from tensor
+    operations, of one node in a kernel, and of the smallest kernel."""
+
+    call: float
+    entry: float
+    product: float
+    solved: float
+    normal: float
+    node: float
+    compiling: float
+
+
+CPU_PRICES = Prices(8e-6, 5e-10, 5e-11, 4e-8, 2e-8, 1e-11, 0.03)
+# Estimates, from the memory bandwidth and arithmetic of a data-centre card.
+GPU_PRICES = Prices(1e-5, 1e-11, 1e-13, 1e-9, 5e-10, 1e-13, 0.3)
+CALLS_PER_DRAW = 200
 
 
 class Workload(TorchFunctionMode):
@@ -39,7 +54,7 @@ class Workload(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func is torch.autograd.grad:
             self.calls += CALLS_PER_BACKWARD
-            self.entries += NODES_PER_BACKWARD * result[0].numel() // LANES
+            self.entries += ENTRIES_PER_BACKWARD * result[0].numel() // LANES
         elif func is torch.linalg.solve_ex:
             self.solved += args[0].numel() // LANES
         elif isinstance(result, Tensor):
@@ -51,64 +66,80 @@ class Workload(TorchFunctionMode):
                 self.products += size * args[0].shape[-1]
         return result
 
+    def eager_seconds(self, prices: Prices, paths: int) -> float:
+        """Of one step."""
+        per_path = prices.entry * self.entries + prices.product * self.products
+        return prices.call * self.calls + (per_path + prices.solved * self.solved) * paths
+
+    def compile_seconds(self, prices: Prices) -> float:
+        writing = min(WRITE_SECONDS_PER_ENTRY * self.entries, MOST_WRITE_SECONDS)
+        return prices.compiling + writing + TRACE_SECONDS_PER_NODE * (self.entries + self.products)
+
 
 class Compiler:
-    """`wanted` is True, False, or None to compile once the work so far repays it."""
+    """For one step in one job. It adds up what the job would spend eagerly, and compiles once that
+    passes the price. `trace(h, frozen)` traces the step, for that h alone if it is frozen.
 
-    def __init__(self, name: str, t0: float, examples: Examples, wanted: bool | None) -> None:
-        self._name, self._t0, self._examples, self._wanted = name, t0, examples, wanted
-        self.kernels: dict[Any, Any] = {}
-        self._eager_seconds: dict[int, float] = defaultdict(float)  # by the width of the kernel
+    One routine serves every step size, unless the step reads h as a Python number.
+    """
 
-    def _repays(self, seconds: float, price: float) -> bool:
-        return seconds > price if self._wanted is None else self._wanted
+    def __init__(
+        self,
+        name: str,
+        trace: Callable[[float, bool], Routine],
+        runtime: Runtime,
+        wanted: bool | None,
+    ) -> None:
+        self._name, self._trace, self._wanted = name, trace, wanted
+        self.prices = CPU_PRICES if runtime.device.type == "cpu" else GPU_PRICES
+        self.routines: dict[float | None, Routine] = {}
+        self.rehearsed: set[Hashable] = set()
+        """The kernels with this step that have matched the eager route."""
+        self._step_seconds = self._noise_seconds = 0.0
+        self._noise_wanted = runtime.compile
 
-    def _give_up(self, reason: Exception) -> None:
+    def for_grid(self, load: Workload, grid: Grid, paths: int) -> Routine | None:
+        """The routine for a sweep of these paths, or None if it is to run eagerly."""
+        self._step_seconds += len(grid) * load.eager_seconds(self.prices, paths)
+        return self.for_size(load, grid.longest, only=grid.is_uniform)
+
+    def for_size(self, load: Workload, h: float, *, only: bool = True) -> Routine | None:
+        """For steps of size h, which are the `only` ones or else the longest."""
+        if None in self.routines:
+            return self.routines[None]
+        repays = self._step_seconds > load.compile_seconds(self.prices)
+        if h not in self.routines and (repays if self._wanted is None else self._wanted):
+            try:
+                self._add_routine(load, h, only)
+            except Unsupported as reason:
+                self.give_up(reason)
+        return self.routines.get(None) or (self.routines.get(h) if only else None)
+
+    def noise_repays(self, draws: int, normals: int) -> bool:
+        """Whether eager steps should get their normals from a kernel, after these further ones."""
+        self._noise_seconds += (
+            draws * CALLS_PER_DRAW * self.prices.call + normals * self.prices.normal
+        )
+        if self._noise_wanted is None:
+            return self._noise_seconds > self.prices.compiling
+        return self._noise_wanted
+
+    def give_up(self, reason: Exception) -> None:
         logger.info("%s is not compiled: %s", self._name, reason)
-        self._wanted = False
+        self._wanted, self.routines = False, {}
 
+    def give_up_noise(self, reason: Exception) -> None:
+        logger.info("The noise is not compiled: %s", reason)
+        self._noise_wanted = False
 
-class CpuCompiler(Compiler):
-    """One kernel serves every width, and every step size unless the step reads h as a number."""
-
-    def kernel(self, h: float, width: int) -> Kernel | None:
-        return self.kernels.get(None) or self.kernels.get(h)
-
-    def plan(self, load: Workload, h: float, steps: int, paths: int, width: int) -> None:
-        per_path = SECONDS_PER_ENTRY * load.entries + SECONDS_PER_PRODUCT * load.products
-        per_path += SECONDS_PER_SOLVED * load.solved
-        self._eager_seconds[LANES] += steps * (SECONDS_PER_CALL * load.calls + per_path * paths)
-        nodes = load.entries + load.products
-        price = COMPILE_SECONDS + TRACE_SECONDS_PER_NODE * nodes
-        price += min(WRITE_SECONDS_PER_ENTRY * load.entries, MOST_WRITE_SECONDS)
-        if self.kernel(h, width) is None and self._repays(self._eager_seconds[LANES], price):
-            try:
-                if load.products > MAX_NODES / 2:
-                    raise Unsupported("its matrix products are too large")
-                step, carry, inputs = self._examples(h, LANES)
-                kernel = fuse(step, self._t0, h, carry, inputs)
-                self.kernels[kernel.frozen_h] = kernel
-            except Unsupported as reason:
-                self._give_up(reason)
-
-
-class DeviceCompiler(Compiler):
-    """Each width of block has a kernel of its own: first a CUDA graph, and later a fused one."""
-
-    def kernel(self, h: float, width: int) -> DeviceKernel | None:
-        return self.kernels.get(width)
-
-    def plan(self, load: Workload, h: float, steps: int, paths: int, width: int) -> None:
-        launching = SECONDS_PER_CALL * load.calls
-        computing = DEVICE_SECONDS_PER_ENTRY * load.entries * width
-        self._eager_seconds[width] += steps * -(-paths // width) * max(launching, computing)
-        spent, known = self._eager_seconds[width], self.kernel(h, width)
-        # Once the launches are gone, fusing saves only the rest.
-        fused = self._repays(spent * min(1.0, 0.2 + computing / launching), TORCH_COMPILE_SECONDS)
-        replayed = launching > computing and self._repays(spent, CAPTURE_SECONDS)
-        if (fused and not (known and known.fused)) or (replayed and not known):
-            try:
-                step, carry, inputs = self._examples(h, width)
-                self.kernels[width] = DeviceKernel(step, self._t0, h, carry, inputs, fused=fused)
-            except Unsupported as reason:
-                self._give_up(reason)
+    def _add_routine(self, load: Workload, h: float, may_freeze: bool) -> None:
+        if load.products > MOST_PRODUCTS:
+            raise Unsupported("its matrix products are too large")
+        try:
+            self.routines[None] = self._trace(h, False)
+        except TooLarge:
+            raise
+        except Unsupported:
+            if not may_freeze:
+                raise
+            self.routines[h] = self._trace(h, True)

@@ -108,6 +108,12 @@ class Grid:
         within = np.rint((elapsed - self._offsets[piece]) / self.sizes[piece])
         return self._first_points[piece] + within.clip(0, self.counts[piece]).astype(np.int64)
 
+    def step_at(self, elapsed: np.ndarray) -> np.ndarray:
+        """The steps in which these times since t0 lie."""
+        piece = np.searchsorted(self._offsets[1:], elapsed, side="right")
+        within = ((elapsed - self._offsets[piece]) / self.sizes[piece]).astype(np.int64)
+        return self._first_points[piece] + np.minimum(within, self.counts[piece] - 1)
+
     def holds(self, times: np.ndarray, eps: float = FLOAT64_EPS) -> np.ndarray:
         """Whether each of these times is a point. `eps` is the rounding of their dtype."""
         gaps = np.abs(self.elapsed(self.nearest(times - self.t0)) - (times - self.t0))
@@ -115,6 +121,8 @@ class Grid:
 
     def refines(self, coarse: "Grid") -> bool:
         """Whether every point of `coarse` is a point of this grid."""
+        if len(self.counts) == len(coarse.counts) == 1:
+            return len(self) % len(coarse) == 0
         # Both grids are regular between their pieces' edges, so the points beside those decide.
         edges = np.concatenate([coarse._first_points, coarse.nearest(self._offsets)])
         points = np.add.outer(edges, [-1, 0, 1]).ravel().clip(0, len(coarse))
@@ -135,7 +143,7 @@ class Grid:
     @cached_property
     def _offsets(self) -> np.ndarray:
         """The time from t0 to the start of each piece."""
-        return np.concatenate([[0.0], (self.counts * self.sizes).cumsum()[:-1]])
+        return self.starts - self.t0
 
     @cached_property
     def _key(self) -> tuple[bytes, ...]:

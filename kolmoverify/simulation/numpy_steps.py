@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kolmoverify.errors import InputError
-from kolmoverify.noise import Noise
+from kolmoverify.noise import INPUTS, Increments, Noise
 from kolmoverify.schemes import Scheme
 from kolmoverify.sde import SDE
 
@@ -37,7 +37,9 @@ class NumpySDE:
 
         def on_arrays(t: float, *arrays: np.ndarray) -> np.ndarray:
             tensors = [_to_tensor(array, self._like) for array in arrays]
-            return _to_numpy(method(torch.from_numpy(np.array(t, np.float64)), *tensors))
+            return _to_numpy(
+                method(torch.from_numpy(np.array(t, np.float64)).to(self._like.device), *tensors)
+            )
 
         setattr(self, name, on_arrays)
         return on_arrays
@@ -46,30 +48,33 @@ class NumpySDE:
 def advance_on_arrays(
     scheme: Scheme,
     sde: SDE,
-    times: Tensor,
+    clock: Tensor,
     x: Tensor,
-    h: float,
-    noise: Noise,
     state: Any,
-    record: bool,
-) -> tuple[Tensor, Any]:
-    """x after each step or else the last, and the state. `noise` has steps as its first axis.
+    increments: Increments,
+    is_kept: np.ndarray,
+) -> tuple[Tensor, Any, Tensor]:
+    """The last x and state, and x after each step that is kept. `clock` has the steps' t and h.
 
     A whole chunk is converted at once, since converting takes longer than a small step.
     """
-    on_arrays, moved, visited = NumpySDE(sde, x), _to_numpy(x), []
-    inputs = {name: _to_numpy(value.contiguous()) for name, value in vars(noise).items()}
+    on_arrays, moved, kept = NumpySDE(sde, x), _to_numpy(x), []
+    inputs = {}
+    for name, held in increments.items():
+        sizes = clock[1].to(held).view(-1, *[1] * (held.ndim - 1))
+        inputs[name] = _to_numpy(INPUTS[name].as_seen(held, sizes).contiguous())
     with np.errstate(all="ignore"):
-        for k, t in enumerate(times.tolist()):
+        for k, (t, h) in enumerate(clock.T.tolist()):
             drawn = Noise(**{name: value[k] for name, value in inputs.items()})
             if scheme.init is None:
                 moved = scheme.step(on_arrays, t, moved, h, drawn)
             else:
                 moved, state = scheme.step(on_arrays, t, moved, h, drawn, state)
             moved = np.asarray(moved, inputs["dW"].dtype)
-            if record:
-                visited.append(moved.copy())
-    return torch.from_numpy(np.stack(visited or [moved])).to(x.device), state
+            if is_kept[k]:
+                kept.append(moved.copy())
+    states = torch.from_numpy(np.stack([*kept, moved])).to(x.device)
+    return states[-1], state, states[:-1]
 
 
 def on_tensors(scheme: Scheme) -> Scheme:

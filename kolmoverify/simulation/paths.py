@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,10 +13,14 @@ from kolmoverify import arguments, memory, progress
 from kolmoverify.errors import BlowUpWarning, InputError
 from kolmoverify.noise import MAX_STEPS
 from kolmoverify.runtime import Runtime
-from kolmoverify.schemes import quickest_form
+from kolmoverify.schemes import Scheme, quickest_form
 from kolmoverify.sde import SDE
+from kolmoverify.simulation.course import Track
+from kolmoverify.simulation.gradients import Replay, with_gradients
+from kolmoverify.simulation.grid import FLOAT32_EPS, FLOAT64_EPS, Grid
 from kolmoverify.simulation.setup import MAX_PATHS, Setup
-from kolmoverify.simulation.sweep import Stretch, Sweep, Track
+from kolmoverify.simulation.stepper import Stepper
+from kolmoverify.simulation.sweep import Sweep
 
 
 def simulate(
@@ -26,22 +31,27 @@ def simulate(
     T: float,
     steps: int,
     paths: int,
-    seed: int = 0,
+    seed: int | None = None,
     t0: float = 0.0,
     save_at: Any = None,
     first_path: int = 0,
+    differentiable: bool = False,
     dtype: Any = torch.float64,
     device: Any = "cpu",
     compile: bool | None = None,
 ) -> Tensor:
-    """Simulate paths from time t0 to T in equal steps.
+    """Simulate paths from time t0 to T.
 
     Args:
         scheme: a built-in name, or a function under `@kv.scheme`.
         x0: a number, shape (d,), or (paths, d).
-        save_at: times on the grid at which to keep the state.
+        steps: the count of equal steps. The equation's dates and `save_at` are added to them.
+        seed: fixes the noise. Without it, each call has new noise.
+        save_at: any times from t0 to T at which to keep the state.
         first_path: the index of the first path. A path depends on the seed and its index alone,
-            so a large job can be taken in pieces.
+            so with a seed, a large job can be taken in pieces.
+        differentiable: gives the result gradients in x0 and in the tensors that the coefficients
+            use.
         compile: by default the step is compiled when the job repays it.
 
     Returns:
@@ -49,11 +59,17 @@ def simulate(
         in the result, and a `BlowUpWarning` counts them.
 
     >>> gbm = SDE(lambda t, x: 0.05 * x, lambda t, x: 0.2 * x, dim=1)
-    >>> simulate(gbm, "euler", x0=1.0, T=1.0, steps=4, paths=100, save_at=[0, 0.5, 1]).shape
+    >>> simulate(gbm, "euler", x0=1.0, T=1.0, steps=4, paths=100, save_at=[0, 0.3, 1]).shape
     torch.Size([100, 3, 1])
     """
     setup = Setup.of(sde, x0, T, t0, dtype, Runtime.of(device, compile), paths)
-    return _run(setup, scheme, [steps], paths, seed, save_at, first_path)[0]
+    job = _Job(setup, scheme, [steps], paths, seed, save_at, first_path)
+    if differentiable:
+        states = with_gradients(lambda: job.run()[0], job.replay(), _attached(x0, setup.x0))
+    else:
+        states = job.run()[0]
+    _warn_of_blow_ups(states[None].detach())
+    return job.as_asked(states)
 
 
 def simulate_coupled(
@@ -64,7 +80,7 @@ def simulate_coupled(
     T: float,
     steps: Sequence[int],
     paths: int,
-    seed: int = 0,
+    seed: int | None = None,
     t0: float = 0.0,
     save_at: Any = None,
     first_path: int = 0,
@@ -79,57 +95,129 @@ def simulate_coupled(
     if not hasattr(steps, "__len__") or len(steps) == 0:
         raise InputError(f"steps={steps!r}: pass a list of step counts, such as [16, 32, 64].")
     setup = Setup.of(sde, x0, T, t0, dtype, Runtime.of(device, compile), paths)
-    return _run(setup, scheme, steps, paths, seed, save_at, first_path)
+    job = _Job(setup, scheme, steps, paths, seed, save_at, first_path)
+    states = job.run()
+    _warn_of_blow_ups(states)
+    return job.as_asked(states)
 
 
-def _run(
-    setup: Setup,
-    scheme: Any,
-    counts: Sequence[int],
-    paths: int,
-    seed: int,
-    save_at: Any,
-    first_path: int,
-) -> Tensor:
-    paths, ranks = int(paths), setup.runtime.ranks
-    stepper = setup.stepper(quickest_form(setup.fitting(scheme), setup.sde))
-    tracks = [Track(stepper, arguments.count("steps", n, most=MAX_STEPS)) for n in counts]
-    first = arguments.count("first_path", first_path, least=0, most=MAX_PATHS)
-    sweep = Sweep(tracks, setup.x0, setup.T, arguments.seed(seed))
-    record = save_at is not None
-    saved = [_grid_steps(save_at if record else [setup.T], setup, track.steps) for track in tracks]
-    out = _empty((len(tracks), paths, len(saved[0][0]), setup.sde.dim), setup.x0)
-    for number, (steps, slots) in enumerate(saved):
-        out[number][:, slots[steps == 0]] = setup.x0[:, None]
-    job = range(first, first + paths)
-    ranks.gather(None, sweep.name(job))
-    own = ranks.share(job)
-    with progress.task("Simulating") as show:
-        for block in sweep.blocks(job, record=record, shared=True):
-            rows = out[:, block.paths.start - first : block.paths.stop - first]
-            for stretches in block.stretches():
-                for number, stretch in stretches.items() if record else ():
-                    _keep(stretch, *saved[number], rows[number])
-                done = block.paths.start - own.start + block.share_done * len(block.paths)
-                show(done / len(own))
-            if not record:
-                for number, end in enumerate(block.ends):
-                    rows[number].copy_(end[:, None])
-    for source in range(ranks.count):
-        part = ranks.share(range(paths), source)
-        ranks.copy_from(source, out[:, part.start : part.stop])
-    blown_up = 0
-    if not out.sum().isfinite():
-        parts = out.split(max(1, 2**20 // out[:, 0].numel()), dim=1)
-        blown_up = sum(int((~part.isfinite().all(dim=(0, 2, 3))).sum()) for part in parts)
-    if blown_up:
-        warnings.warn(
-            f"{blown_up:,} of {paths:,} paths blew up, and are in the result as inf or NaN. Take "
-            "more steps or a stabler scheme, and check that paths stay in the equation's domain.",
-            BlowUpWarning,
-            stacklevel=3,
+class _Job:
+    """The checked arguments of a call. It keeps x at distinct `times`, in rising order."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        scheme: Any,
+        counts: Sequence[int],
+        paths: int,
+        seed: int | None,
+        save_at: Any,
+        first_path: int,
+    ) -> None:
+        self.setup, self.is_trajectory = setup, save_at is not None
+        self.scheme: Scheme = quickest_form(setup.fitting(scheme), setup.sde)
+        self.stepper = setup.stepper(self.scheme)
+        counts = [arguments.count("steps", count, most=MAX_STEPS) for count in counts]
+        first = arguments.count("first_path", first_path, least=0, most=MAX_PATHS)
+        self.paths, self.seed = range(first, first + int(paths)), setup.runtime.seed(seed)
+        dates = np.array(setup.sde.structure.quick_dates)
+        self.times, self._places = np.array([setup.T]), np.array([0])
+        if self.is_trajectory:
+            asked = _checked_times(save_at, Grid.uniform(setup.t0, setup.T, max(counts)))
+            self.times, self._places = np.unique(asked, return_inverse=True)
+        self.grids = [self._grid(count, max(counts), dates) for count in counts]
+
+    def _grid(self, count: int, finest: int, dates: np.ndarray) -> Grid:
+        if finest % count:
+            raise InputError(
+                f"steps holds {count}, which does not divide {finest}. To share one Brownian path, "
+                "each step count must divide the largest."
+            )
+        t0, T = self.setup.t0, self.setup.T
+        if self.is_trajectory:
+            dates = np.append(dates, self.times[~Grid.uniform(t0, T, count).holds(self.times)])
+        return Grid.uniform(t0, T, count, dates)
+
+    def run(self) -> Tensor:
+        """Of shape (step counts, paths, times, d)."""
+        setup, ranks = self.setup, self.setup.runtime.ranks
+        out = _empty((len(self.grids), len(self.paths), len(self.times), setup.sde.dim), setup.x0)
+        points = [grid.nearest(self.times - setup.t0) for grid in self.grids if self.is_trajectory]
+        keep = [tuple(np.unique(each[each > 0]).tolist()) for each in points] or [()] * len(
+            self.grids
         )
-    return out if record else out[:, :, 0]
+        tracks = [Track(self.stepper, *track) for track in zip(self.grids, keep, strict=True)]
+        for number, each in enumerate(points):
+            out[number, :, : int((each == 0).sum())] = setup.x0[:, None]
+        sweep = Sweep(tracks, setup.x0, setup.T, self.seed)
+        ranks.gather(None, sweep.name(self.paths))
+        first, own = self.paths.start, ranks.share(self.paths)
+        with progress.task("Simulating") as show:
+            for block in sweep.blocks(self.paths, shared=True):
+                rows = out[:, block.paths.start - first : block.paths.stop - first]
+                for stretches in block.stretches():
+                    for number, (done, states) in stretches.items():
+                        _fill(
+                            rows[number],
+                            points[number],
+                            keep[number][done : done + len(states)],
+                            states,
+                        )
+                    done_paths = block.paths.start - own.start + block.share_done * len(block.paths)
+                    show(done_paths / len(own))
+                if not self.is_trajectory:
+                    for number, end in enumerate(block.ends):
+                        rows[number].copy_(end[:, None])
+        for source in range(ranks.count):
+            part = ranks.share(range(len(self.paths)), source)
+            ranks.copy_from(source, out[:, part.start : part.stop])
+        return out
+
+    def as_asked(self, states: Tensor) -> Tensor:
+        """With the times in the order of `save_at`, or without that axis."""
+        if not self.is_trajectory:
+            return states[..., 0, :]
+        if np.array_equal(self._places, np.arange(len(self.times))):
+            return states
+        return states[..., torch.from_numpy(self._places), :]
+
+    def replay(self) -> Replay:
+        setup, (grid,) = self.setup, self.grids
+        if self.scheme.array != "torch":
+            raise InputError(
+                f"differentiable=True, but scheme={self.scheme.name!r} is written in NumPy: use a "
+                "scheme in torch."
+            )
+        tracked = Stepper(
+            setup.sde, self.scheme, setup.x0, setup.t0, setup.runtime, differentiable=True
+        )
+        points = tuple(grid.nearest(self.times - setup.t0).tolist())
+        return Replay(self.stepper, tracked, grid, points, self.paths, self.seed)
+
+
+def _checked_times(save_at: Any, uniform: Grid) -> np.ndarray:
+    """A time that is a point of the grid but for the rounding of its dtype becomes that point."""
+    times = arguments.finite_tensor("save_at", save_at).cpu().numpy()
+    if times.ndim != 1 or len(times) == 0:
+        raise InputError(f"save_at={save_at!r}: pass a list of one or more times.")
+    is_single = str(getattr(save_at, "dtype", "")).endswith("float32")
+    points = uniform.nearest(times - uniform.t0)
+    on_grid = uniform.holds(times, FLOAT32_EPS if is_single else FLOAT64_EPS)
+    # Just outside the span there is no other time that could be meant.
+    is_outside = (times < uniform.t0) | (times > uniform.T)
+    if (is_wrong := is_outside & ~uniform.holds(times, FLOAT32_EPS)).any():
+        raise InputError(
+            f"save_at holds {times[is_wrong][0]:.10g}: pass times from t0={uniform.t0:.10g} to "
+            f"T={uniform.T:.10g}."
+        )
+    return np.where(on_grid | is_outside, uniform.t0 + uniform.elapsed(points), times)
+
+
+def _attached(given: Any, checked: Tensor) -> Tensor:
+    """The start as it was checked, still attached to any tensors that it was given as."""
+    if isinstance(given, list | tuple) and any(isinstance(entry, Tensor) for entry in given):
+        given = torch.stack([torch.as_tensor(entry).to(checked) for entry in given])
+    return given.to(checked).expand_as(checked) if isinstance(given, Tensor) else checked
 
 
 def _empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
@@ -139,36 +227,24 @@ def _empty(shape: tuple[int, ...], like: Tensor) -> Tensor:
     return like.new_empty(shape)
 
 
-def _keep(stretch: Stretch, steps: Tensor, slots: Tensor, rows: Tensor) -> None:
-    """Copy the states at those of `steps` that the stretch holds into their `slots`."""
-    done, states = stretch
-    i, j = torch.searchsorted(steps, torch.tensor([1, len(states) + 1]) + done).tolist()
-    if i < j:
-        rows[:, _as_slice(slots[i:j])] = states[_as_slice(steps[i:j] - done - 1)].transpose(0, 1)
+def _fill(rows: Tensor, points: np.ndarray, kept: Sequence[int], states: Tensor) -> None:
+    """Copy the states at the `kept` points to the times that lie at those points."""
+    start, stop = np.searchsorted(points, [kept[0], kept[-1] + 1])
+    if stop - start > len(states):  # some times differ only by rounding
+        states = states[torch.from_numpy(np.searchsorted(kept, points[start:stop]))]
+    rows[:, start:stop] = states.transpose(0, 1)
 
 
-def _as_slice(indices: Tensor) -> Any:
-    """Evenly rising indices as a slice, through which copying is far faster."""
-    gaps = indices.diff().unique().tolist()
-    if len(gaps) > 1 or min(gaps, default=1) < 1:
-        return indices
-    return slice(int(indices[0]), int(indices[-1]) + 1, *gaps)
-
-
-def _grid_steps(save_at: Any, setup: Setup, steps: int) -> tuple[Tensor, Tensor]:
-    """The step numbers of the times in rising order, and the place of each in `save_at`."""
-    times = arguments.finite_tensor("save_at", save_at).cpu()
-    if times.ndim != 1 or len(times) == 0:
-        raise InputError(f"save_at={save_at!r}: pass a list of one or more times.")
-    h = (setup.T - setup.t0) / steps
-    numbers = ((times - setup.t0) / h).round().clamp(0, steps)
-    nearest = setup.t0 + numbers * h
-    # Times are often made in float32, as by torch.linspace.
-    slack = min(h / 4, 4 * torch.finfo(torch.float32).eps * max(abs(setup.t0), abs(setup.T)))
-    if (off := (times - nearest).abs() > slack).any():
-        raise InputError(
-            f"save_at holds {times[off][0]:.10g}, which is not on the grid of {steps} steps from "
-            f"{setup.t0:g} to {setup.T:g}: use {nearest[off][0]:.10g}, or change steps."
+def _warn_of_blow_ups(states: Tensor) -> None:
+    """`states` has the axes (step counts, paths, times, d)."""
+    if states.sum().isfinite():
+        return
+    parts = states.split(max(1, 2**20 // states[:, 0].numel()), dim=1)
+    if blown_up := sum(int((~part.isfinite().all(dim=(0, 2, 3))).sum()) for part in parts):
+        warnings.warn(
+            f"{blown_up:,} of {states.shape[1]:,} paths blew up, and are in the result as inf or "
+            "NaN. Take more steps or a stabler scheme, and check that paths stay in the equation's "
+            "domain.",
+            BlowUpWarning,
+            stacklevel=3,
         )
-    ordered = numbers.long().sort()
-    return ordered.values, ordered.indices

@@ -1,24 +1,31 @@
-"""One scheme on one equation: its step, checked once, and run eagerly or fused."""
+"""One scheme on one equation: its step, checked once, and run eagerly or traced."""
 
+import contextlib
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from kolmoverify import arguments, trees
 from kolmoverify.errors import InputError
-from kolmoverify.fusion import LANES, Kernel, Step, Unsupported
-from kolmoverify.noise import Increments, Noise, shape_of
+from kolmoverify.fusion import LANES, Routine, Unsupported, trace
+from kolmoverify.noise import NODES_PER_NORMAL, Increments, Noise, shape_of
 from kolmoverify.runtime import Runtime
 from kolmoverify.schemes import Scheme
 from kolmoverify.sde import SDE, spread_rows
-from kolmoverify.simulation.compiling import CpuCompiler, DeviceCompiler, Workload
+from kolmoverify.simulation.compiling import Compiler, Workload
 from kolmoverify.simulation.functionals import PathFunctional
+from kolmoverify.simulation.grid import Grid
 from kolmoverify.simulation.numpy_steps import advance_on_arrays, on_tensors
 
-NODES_PER_NORMAL = 75
+NEWTON_ROUNDS = 3  # typical of an implicit step, for its cost
+TYPICAL_BLOCK = 2**14  # paths, over which an eager step spreads the cost of its calls
+_H = 1  # the place of h among the parameters of a step's routine
 
 
 class Carry(NamedTuple):
@@ -32,8 +39,7 @@ class Carry(NamedTuple):
 class Stepper:
     """`sde` is a prepared equation, and x0 holds examples of starting points, (n, d).
 
-    `compile` is True, False, or None to compile once the work so far repays it. With
-    `differentiable` it stays eager, and keeps autograd's graph from the start of each block.
+    With `differentiable` it stays eager, and keeps autograd's graph from the start of each block.
     """
 
     def __init__(
@@ -53,22 +59,25 @@ class Stepper:
         self.inputs = ("dW", *scheme.needs)
         self.t0, self.runtime = t0, runtime
         self._functional = functional
-        self._example = spread_rows(x0, LANES)
+        self._example = spread_rows(x0.detach(), LANES)
         self._differentiable = differentiable
         wanted = runtime.compile if scheme.array == "torch" and not differentiable else False
-        kind = CpuCompiler if x0.is_cpu else DeviceCompiler
-        self._compiler: CpuCompiler | DeviceCompiler = kind(
-            scheme.name, t0, self._flattened, wanted
-        )
+        self.compiler = Compiler(scheme.name, self._trace, runtime, wanted)
         self._workload: Workload | None = None
 
     @property
     def is_fused(self) -> bool:
-        return bool(self._compiler.kernels)
+        return bool(self.compiler.routines)
+
+    @functools.cached_property
+    def example_carry(self) -> Carry:
+        """The first carry of LANES paths. It must not be changed in place."""
+        return self.start(self._example.clone())
 
     def start(self, x: Tensor, t: float | None = None) -> Carry:
-        init, time = self.scheme.init, scalar(self.t0 if t is None else t)
-        state = () if init is None else init(self.sde, time, x)
+        state: Any = ()
+        if self.scheme.init is not None:
+            state = self.scheme.init(self.sde, scalar(self.t0 if t is None else t, x.device), x)
         return Carry(x, state, () if self._functional is None else self._functional.start(x))
 
     def step(self, t: Tensor, h: Tensor, carry: Carry, increments: Increments) -> Carry:
@@ -92,69 +101,60 @@ class Stepper:
             self._workload = self._check(h)
         return self._workload
 
-    def plan(self, h: float, steps: int, paths: int, width: int = LANES) -> bool:
-        """Compile the step if this much work repays that, and say whether it is compiled.
-
-        On a GPU that holds for blocks of `width` paths only.
-        """
-        self._compiler.plan(self.workload(h), h, steps, paths, width)
-        return self._compiler.kernel(h, width) is not None
+    def routine(self, grid: Grid, paths: int) -> Routine | None:
+        """The compiled step, if the job so far and these further paths repay it."""
+        return self.compiler.for_grid(self.workload(grid.longest), grid, paths)
 
     def cost(self, h: float) -> float:
-        """Of one step of one path, in units of drawing one normal."""
-        normals = sum(
-            math.prod(shape_of(name, self.sde.structure.noise_dim)) for name in self.inputs
-        )
-        kernel = self._compiler.kernel(h, LANES) if self.plan(h, 0, 0) else None
-        if isinstance(kernel, Kernel) and kernel.is_plain:
-            return normals + kernel.launcher.size / NODES_PER_NORMAL
-        return normals + self.workload(h).calls * self.sde.dim / 2
+        """Of one step of one path on this device, in units of a normal that a kernel draws."""
+        m, load = self.sde.structure.noise_dim, self.workload(h)
+        normals = sum(math.prod(shape_of(name, m)) for name in self.inputs)
+        if routine := self.compiler.for_size(load, h):
+            rounds = NEWTON_ROUNDS if routine.has_loops else 1
+            return normals + rounds * len(routine.nodes) / NODES_PER_NORMAL
+        prices = self.compiler.prices
+        seconds = load.eager_seconds(prices, TYPICAL_BLOCK) / TYPICAL_BLOCK
+        return normals + seconds / (prices.node * NODES_PER_NORMAL)
 
     def advance(
         self,
         carry: Carry,
         increments: Increments,
-        h: float,
-        first_step: int,
-        *,
-        record: bool,
-        t0: float | None = None,
+        times: np.ndarray,
+        sizes: np.ndarray,
+        is_kept: np.ndarray,
     ) -> tuple[Carry, Tensor]:
-        """Take a chunk of steps. Also returns x after each if `record`, or else after the last."""
-        inputs = [increments[name] for name in self.inputs]
-        t0 = self.t0 if t0 is None else t0
-        if (kernel := self._compiler.kernel(h, len(carry.x))) is not None:
-            leaves = trees.leaves(carry)
-            leaves, states = kernel.run(leaves, inputs, t0, h, first_step, record=record)
-            return trees.with_leaves(carry, leaves), states
-        numbers = torch.arange(first_step, first_step + len(inputs[0]), dtype=torch.float64)
-        times, size, visited = t0 + numbers * h, scalar(h), []
+        """Take these steps eagerly. Also returns x after each that is kept, (kept, paths, d)."""
+        device, inputs = carry.x.device, [increments[name] for name in self.inputs]
+        clock = torch.from_numpy(np.stack([times, sizes])).to(device, non_blocking=True)
         if self._on_arrays:
-            noise = Noise.of(dict(zip(self.inputs, inputs, strict=True)), size)
-            states, state = advance_on_arrays(
-                self._on_arrays, self.sde, times, carry.x, h, noise, carry.state, record
+            drawn = dict(zip(self.inputs, inputs, strict=True))
+            x, state, states = advance_on_arrays(
+                self._on_arrays, self.sde, clock, carry.x, carry.state, drawn, is_kept
             )
-            return Carry(states[-1], state), states
-        inputs = [tensor.contiguous() for tensor in inputs]
-        for t, *drawn in zip(times, *inputs, strict=True):
-            carry = self.step(t, size, carry, dict(zip(self.inputs, drawn, strict=True)))
-            if carry.x.requires_grad and not self._differentiable:
-                carry = _detached(carry)
-            if record:
-                visited.append(carry.x)
-        return carry, torch.stack(visited).detach() if record else carry.x[None]
+            return Carry(x, state), states
+        inputs, kept = [tensor.contiguous() for tensor in inputs], []
+        with contextlib.nullcontext() if carry.x.is_cpu else _CopiesDoNotWait():
+            for keep, t, h, *values in zip(is_kept, *clock, *inputs, strict=True):
+                carry = self.step(t, h, carry, dict(zip(self.inputs, values, strict=True)))
+                if carry.x.requires_grad and not self._differentiable:
+                    # Or a step that calls autograd would grow one graph over the whole path.
+                    carry = trees.map_tensors(Tensor.detach, carry)
+                if keep:
+                    kept.append(carry.x)
+        return carry, torch.stack(kept) if kept else carry.x[None][:0]
 
     def _example_increments(self, h: float) -> dict[str, Tensor]:
-        generator, m = torch.Generator().manual_seed(0), self.sde.structure.noise_dim
-        shapes = {name: (LANES, *shape_of(name, m)) for name in self.inputs}
-        return {
-            name: torch.randn(shape, generator=generator).to(self._example) * h**0.5
-            for name, shape in shapes.items()
+        random, m = np.random.default_rng(0), self.sde.structure.noise_dim
+        normals = {
+            name: random.normal(0, h**0.5, (LANES, *shape_of(name, m))) for name in self.inputs
         }
+        return {name: torch.from_numpy(value).to(self._example) for name, value in normals.items()}
 
     def _check(self, h: float) -> Workload:
         """Take one step on copies."""
-        given = {"t": scalar(self.t0), "h": scalar(h), "x": self._example}
+        device = self._example.device
+        given = {"t": scalar(self.t0, device), "h": scalar(h, device), "x": self._example}
         given |= self._example_increments(h)
         copies = {name: value.clone() for name, value in given.items()}
         carry = self.start(copies["x"])
@@ -168,27 +168,36 @@ class Stepper:
                 )
         return workload
 
-    def _flattened(self, h: float, paths: int) -> tuple[Step, list[Tensor], list[Tensor]]:
-        first = self.start(spread_rows(self._example, paths))
+    def _trace(self, h: float, freeze_h: bool) -> Routine:
+        """Its parameters are t and h, and its buffers the carry's tensors and then the inputs."""
+        first = self.example_carry
         leaves = trees.leaves(first)
-        if not all(isinstance(leaf, Tensor) and leaf.shape[:1] == (paths,) for leaf in leaves):
+        if not all(isinstance(leaf, Tensor) and leaf.shape[:1] == (LANES,) for leaf in leaves):
             raise Unsupported("its state is not made of tensors with one row per path")
 
-        def flat_step(
-            t: Tensor, h: Tensor, carry: Sequence[Tensor], drawn: Sequence[Tensor]
-        ) -> list[Tensor]:
-            increments = dict(zip(self.inputs, drawn, strict=True))
-            moved = self.step(t, h, trees.with_leaves(first, carry), increments)
+        def update(clock: Sequence[Tensor], buffers: Sequence[Tensor]) -> list[Tensor]:
+            increments = dict(zip(self.inputs, buffers[len(leaves) :], strict=True))
+            moved = self.step(clock[0], clock[_H], trees.with_leaves(first, buffers), increments)
+            if len(trees.leaves(moved)) != len(leaves):
+                raise Unsupported("its state changes shape")
             return [leaf.detach() for leaf in trees.leaves(moved)]
 
-        inputs = [spread_rows(value, paths) for value in self._example_increments(h).values()]
-        return flat_step, leaves, inputs
+        examples = [*leaves, *self._example_increments(h).values()]
+        roots = (self.scheme, self.sde, self._functional)
+        return trace(update, (self.t0, h), examples, frozen=[_H] if freeze_h else [], roots=roots)
 
 
-def scalar(number: float) -> Tensor:
-    return torch.tensor(number, dtype=torch.float64)
+def scalar(number: float, device: Any = "cpu") -> Tensor:
+    return torch.full((), number, dtype=torch.float64, device=device)
 
 
-def _detached(carry: Carry) -> Carry:
-    """Keeps a step that calls autograd from growing one graph over the whole path."""
-    return trees.map_tensors(Tensor.detach, carry)
+class _CopiesDoNotWait(TorchFunctionMode):
+    """`constant.to(x)` would wait for the device in every step. The driver has taken its copy of
+    ordinary host memory when the call returns, so there is no need to."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_upload = func is Tensor.to and len(args) == 2 and args[0].is_cpu
+        if is_upload and not args[0].is_pinned():
+            kwargs = {"non_blocking": True} | kwargs
+        return func(*args, **kwargs)

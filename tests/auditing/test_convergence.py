@@ -9,7 +9,7 @@ from kolmoverify import problems
 from kolmoverify.auditing import Bench, Convergence, reference
 from kolmoverify.auditing.pilot import ladder
 from kolmoverify.problems.gbm_formulas import GBMFormulas
-from kolmoverify.simulation import layout
+from kolmoverify.simulation import routing
 from kolmoverify.studies.comparing import exact_order
 from kolmoverify.studies.rates import level_variances
 
@@ -59,7 +59,7 @@ def test_blocks_and_chunks_do_not_change_the_errors(seed, monkeypatch):
         return run.add(70).add(130).strong_over_grid().errors.rows
 
     whole = errors()
-    monkeypatch.setattr(layout, "CHUNK_ENTRIES", 128)
+    monkeypatch.setattr(routing, "CPU_ROOM", routing.Room(128, 128, 2**33))
     np.testing.assert_allclose(errors(), whole, rtol=1e-12)
 
 

@@ -6,6 +6,7 @@ import torch
 
 import kolmoverify as kv
 from kolmoverify.noise import BrownianPaths, Normals, join
+from kolmoverify.runtime import Runtime
 
 
 def brownian(
@@ -17,8 +18,9 @@ def brownian(
     def sampler(times, paths, m, seed):
         def step(k):
             number = key(k, times[k])
-            motion = BrownianPaths(Normals(seed), m, float(size(np.diff(times), k)))
-            drawn = motion.increments(range(number, number + 1), range(paths), ("A",))
+            motion = BrownianPaths(Normals(seed, torch.float64, Runtime.of(), compiled=True), m)
+            h = float(size(np.diff(times), k))
+            drawn = motion.increments(range(number, number + 1), h, range(paths), ("A",))
             return change({name: value[0] for name, value in drawn.items()})
 
         def path(s, t):

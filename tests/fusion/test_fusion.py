@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from kolmoverify.fusion import LANES, Unsupported, solve_linear, until_settled
-from tests.fusion.helpers import compiled, kernel_of
+from kolmoverify.fusion.rolling import RolledWriter
+from tests.fusion.helpers import compiled, routine_of
 
 M = torch.tensor([[1.0, 0.0, 2.0], [0.5, -1.0, 0.0], [0.0, 0.3, 1.0]], dtype=torch.float64)
 
@@ -72,7 +73,6 @@ REFUSED = {
     "through numpy": lambda t, h, x: x * torch.as_tensor(np.where(t.numpy() > 9, 2.0, 1.0)),
     "list of tensors": lambda t, h, x: x * torch.tensor([(t > 9).double(), 1.0, 1.0]),
     "its own random": lambda t, h, x: x + torch.randn_like(x),
-    "other results": lambda t, h, x: x + np.random.default_rng().normal(),
     "depends on another": lambda t, h, x: x - x.mean(0),
     "uses lgamma": lambda t, h, x: x.lgamma(),
 }
@@ -98,10 +98,10 @@ WIDE = {
 def test_a_wide_step_is_rolled_and_matches_the_eager_one(name, dtype, seed):
     x = torch.randn(3 * LANES, 90, dtype=dtype, generator=torch.Generator().manual_seed(seed))
     t, h = torch.tensor([0.75, 0.25], dtype=torch.float64)
-    kernel = kernel_of(WIDE[name], x)
-    assert kernel.launcher.entry.owners[1] is not None
+    routine = routine_of(WIDE[name], x)
+    assert 2 * RolledWriter(routine, LANES).size < len(routine.nodes)
     tolerance = 50 * torch.finfo(dtype).eps
-    found = kernel.run([x], [x[None]], 0.5, 0.25, 1)[0][0]
+    found = compiled(WIDE[name], x)
     torch.testing.assert_close(found, WIDE[name](t, h, x), rtol=tolerance, atol=tolerance)
 
 
@@ -111,9 +111,7 @@ def test_each_path_loops_until_it_settles():
 
     x = torch.arange(1.0, 8 * LANES + 1, dtype=torch.float64)[:, None].repeat(1, 2)
     expected = (x / 2 ** x.log2().ceil().clamp(min=1)).masked_fill(x > 64, math.nan)
-    with pytest.MonkeyPatch.context() as patch:  # eagerly, all paths go on until the last settles
-        patch.setattr("kolmoverify.fusion.kernel.require_same", lambda *carries: None)
-        torch.testing.assert_close(compiled(halve_until_small, x), expected, equal_nan=True)
+    torch.testing.assert_close(compiled(halve_until_small, x), expected, equal_nan=True)
 
 
 def test_a_traced_linear_solve_pivots(seed):

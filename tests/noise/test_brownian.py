@@ -1,14 +1,21 @@
-import itertools
-
+import numpy as np
 import pytest
 import torch
 
 from kolmoverify.auditing.samplers import law_finding, statistics_of
-from kolmoverify.noise import NEEDS, BrownianPaths, Coarsener, Noise, Normals
+from kolmoverify.noise import NEEDS, BrownianPaths, Noise, Normals, join_steps
+from kolmoverify.runtime import Runtime
 
 
 def increments(seed, steps, paths, h=1.0, needs=("A",), m=3):
-    return BrownianPaths(Normals(seed), m, h).increments(range(steps), range(paths), needs)
+    normals = Normals(seed, torch.float64, Runtime.of(), compiled=True)
+    return BrownianPaths(normals, m).increments(range(steps), h, range(paths), needs)
+
+
+def joined_by(factor, fine):
+    places = [k % factor for k in range(len(fine["dW"]))]
+    shares, ends = [k / (k + 1) for k in places], [k == factor - 1 for k in places]
+    return join_steps({}, fine, shares, ends)[1]
 
 
 def verdicts(drawn):
@@ -20,7 +27,7 @@ def verdicts(drawn):
 
 @pytest.mark.parametrize("factor", [1, 2, 3])
 def test_fine_and_joined_steps_have_the_brownian_law(factor, seed):
-    joined = Coarsener(factor).push(increments(seed, 2 * factor, 2**17, 1 / factor))
+    joined = joined_by(factor, increments(seed, 2 * factor, 2**17, 1 / factor))
     assert set(verdicts(joined).values()) == {"holds"}
 
 
@@ -31,22 +38,18 @@ def test_the_law_check_rejects_a_flipped_area(seed):
 
 def test_joining_matches_the_integrals_of_a_piecewise_linear_path(seed):
     dW = increments(seed, 7, 5, 1 / 7, ())["dW"]
-    joined = Coarsener(7).push({"dW": dW, "H": 0 * dW, "A": dW.new_zeros(7, 5, 3, 3)})
+    joined = joined_by(7, {"dW": dW, "H": 0 * dW, "A": dW.new_zeros(7, 5, 3, 3)})
     middle = dW.cumsum(0) - dW / 2
     iterated = torch.einsum("kpi,kpj->pij", middle, dW)
     torch.testing.assert_close(joined["H"][0], middle.mean(0) - dW.sum(0) / 2)
     torch.testing.assert_close(joined["A"][0], (iterated - iterated.mT) / 2)
 
 
-@pytest.mark.parametrize("cuts", [(1,), (4, 8), (2, 3, 4, 13), tuple(range(1, 15))])
-def test_chunks_do_not_change_a_bit(cuts, seed):
-    fine, coarsener = increments(seed, 15, 4), Coarsener(5)
-    pieces = [
-        coarsener.push({name: value[a:b] for name, value in fine.items()})
-        for a, b in itertools.pairwise((0, *cuts, 15))
-    ]
-    for name, whole in Coarsener(5).push(fine).items():
-        assert torch.equal(torch.cat([piece[name] for piece in pieces if piece]), whole)
+def test_uneven_steps_join_to_the_brownian_law(seed):
+    sizes = np.array([0.1, 0.6, 0.3, 0.95, 0.05])
+    fine = increments(seed, 5, 2**17, sizes)
+    joined = join_steps({}, fine, [0, 1 / 7, 0.7, 0, 0.95], [False, False, True, False, True])[1]
+    assert set(verdicts(joined).values()) == {"holds"}
 
 
 def test_an_input_does_not_depend_on_the_others(seed):

@@ -8,8 +8,13 @@ from scipy import stats
 from kolmoverify.evidence import quantile
 from kolmoverify.noise import Normals
 from kolmoverify.noise.philox import direction, philox, radius
+from kolmoverify.runtime import Runtime
 
 Z = quantile(1e-6)
+
+
+def normals_of(seed, dtype=torch.float64, compiled=True):
+    return Normals(seed, dtype, Runtime.of(), compiled)
 
 
 @pytest.mark.parametrize(
@@ -30,22 +35,21 @@ def test_philox_gives_the_published_answers(counter, key, expected):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("first_path", [0, 2**32 - 100])
+@pytest.mark.parametrize("first_path", [0, 5 * 2**32 - 3001])
 def test_kernel_and_tensors_give_the_same_bits(dtype, first_path, seed):
-    normals = Normals(2**63 + seed, dtype)
-    request = (2**32 - 1, range(5, 45), range(first_path, first_path + 3001), 0.37)
-    assert torch.equal(normals.from_kernel(*request), normals.from_tensors(*request))
+    request = (2**32 - 1, range(5, 45), range(first_path, first_path + 3001), 3, 0.37)
+    assert torch.equal(*(normals_of(2**63 + seed, dtype, c).draw(*request) for c in (True, False)))
 
 
 def test_any_part_of_the_table_can_be_read_alone(seed):
-    normals = Normals(seed)
+    normals = normals_of(seed)
     whole = normals.draw(3, range(11), range(100), 3)
     assert torch.equal(normals.draw(3, range(5, 10), range(37, 54), 3), whole[5:10, 37:54])
 
 
 @pytest.fixture(scope="module")
 def sample(seed):
-    return Normals(seed).draw(0, range(64), range(2**18), 1)[..., 0]
+    return normals_of(seed).draw(0, range(64), range(2**18), 1)[..., 0]
 
 
 def normal_moment(power):
@@ -86,8 +90,8 @@ def test_independence_across_paths_steps_streams_and_seeds(sample, seed):
     for lag in (1, 2, 3, 4):
         assert independent(sample[lag:], sample[:-lag])
         assert independent(sample[:, lag:], sample[:, :-lag])
-    assert independent(sample, Normals(seed).draw(1, range(64), range(2**18), 1)[..., 0])
-    assert independent(sample, Normals(seed + 1).draw(0, range(64), range(2**18), 1)[..., 0])
+    assert independent(sample, normals_of(seed).draw(1, range(64), range(2**18), 1)[..., 0])
+    assert independent(sample, normals_of(seed + 1).draw(0, range(64), range(2**18), 1)[..., 0])
     assert not independent(sample[1:], sample[1:].sign() * sample[:-1].flip(0).roll(1, 1).abs())
     assert not independent(sample[1:], sample[:-1].sign() * sample[1:].abs())
 

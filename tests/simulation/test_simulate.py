@@ -8,10 +8,10 @@ import torch
 
 import kolmoverify as kv
 from kolmoverify import problems
-from kolmoverify.fusion import launching
+from kolmoverify.fusion import cpu
 from kolmoverify.problems import generic_problem
 from kolmoverify.schemes import BUILT_IN
-from kolmoverify.simulation import layout
+from kolmoverify.simulation import routing
 
 GBM = problems.gbm().sde
 GENERAL = generic_problem("general", 2, 3).sde
@@ -39,10 +39,9 @@ def test_a_path_depends_on_its_seed_and_index_alone(scheme, seed, monkeypatch):
     assert not torch.equal(run(paths=1000, seed=seed + 1), whole)
     threads = torch.get_num_threads()
     for setting in (1, 2):
-        for repays in (-1, math.inf):  # with threads, and with noise made inside the step's loop
-            monkeypatch.setattr(launching, "THREADS_REPAY_AFTER", repays)
-            monkeypatch.setattr(launching, "THREADS_REPAY_PER_LAUNCH", 0)
-            monkeypatch.setattr(layout, "CHUNK_ENTRIES", 2 ** (7 * setting))
+        for entries in (2**7, 2**14):
+            monkeypatch.setattr(cpu, "WORK_PER_THREAD", 1)
+            monkeypatch.setattr(routing, "CPU_ROOM", routing.Room(entries, entries, entries))
             torch.set_num_threads(setting)
             try:
                 assert torch.equal(run(paths=1000, steps=24), whole)
@@ -65,7 +64,7 @@ def test_a_shortcut_gives_the_paths_of_the_general_form(name, noise, seed):
 @pytest.mark.parametrize(("scheme", "d"), [("euler", 301), ("euler", 302), ("theta", 12)])
 def test_wide_steps_agree_with_eager_ones_on_threads(scheme, d, seed, monkeypatch, caplog):
     caplog.set_level("INFO", "kolmoverify")
-    monkeypatch.setattr(launching, "THREADS_REPAY_AFTER", -1)
+    monkeypatch.setattr(cpu, "WORK_PER_THREAD", 1)
     sde = kv.SDE(lambda t, x: 9 * (x.roll(1, 1) - x) - x**3, lambda t, x: x.cos(), d)
     job = JOB | {"steps": 23, "seed": seed}
     runs = [kv.simulate(sde, scheme, **job, compile=c) for c in (True, False)]
@@ -73,10 +72,19 @@ def test_wide_steps_agree_with_eager_ones_on_threads(scheme, d, seed, monkeypatc
     assert not caplog.text
 
 
-def test_coupled_runs_share_one_brownian_path(seed, monkeypatch):
-    monkeypatch.setattr(layout, "CHUNK_ENTRIES", 256)
+@pytest.mark.parametrize("compile", [True, False])
+@pytest.mark.parametrize("save_at", [[2.0, 0.0], [2.0, 0.123, 1.0, 0.123 + 1e-9]])
+def test_coupled_runs_share_one_brownian_path(save_at, compile, seed, monkeypatch):
+    monkeypatch.setattr(routing, "CPU_ROOM", routing.Room(256, 256, 256))
     exact = problems.clark_cameron()
-    job = {"x0": exact.x0, "T": 2.0, "paths": 40, "seed": seed, "save_at": [2.0, 0.0]}
+    job = {
+        "x0": exact.x0,
+        "T": 2.0,
+        "paths": 40,
+        "seed": seed,
+        "save_at": save_at,
+        "compile": compile,
+    }
     runs = kv.simulate_coupled(exact.sde, exact.exact, steps=[1, 210, 6, 35, 10], **job)
     assert torch.equal(runs[1], kv.simulate(exact.sde, exact.exact, steps=210, **job))
     torch.testing.assert_close(runs, runs[:1].expand_as(runs))
@@ -141,11 +149,12 @@ def test_a_changed_closure_is_not_served_from_a_cache():
         assert kv.simulate(sde, x0=0, T=1, steps=4, paths=1, compile=True).item() == value
 
 
-def test_a_small_job_compiles_nothing():
+def test_small_jobs_and_uncompiled_ones_need_no_llvm():
     script = (
-        "import sys, kolmoverify as kv; from kolmoverify.fusion.assembly import assemble;"
-        "kv.simulate(kv.SDE(lambda t, x: x, lambda t, x: x, 1), x0=1, T=1, steps=100, paths=1000);"
-        "sys.exit('numba' in sys.modules or assemble.cache_info().misses)"
+        "import sys, kolmoverify as kv; sde = kv.SDE(lambda t, x: x, lambda t, x: x, 1);"
+        "[kv.simulate(sde, x0=1, T=1, steps=100, paths=1000) for _ in range(20)];"
+        "kv.simulate(sde, x0=1, T=1, steps=100, paths=50_000, compile=False);"
+        "sys.exit('llvmlite' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
@@ -181,8 +190,8 @@ def scales_noise(sde, t, x, h, noise):
         ({"x0": "one"}, "x0='one'"),
         ({"dtype": torch.float16}, "dtype='float16'"),
         ({"device": "cuda:99"}, "device='cuda:99'"),
-        ({"save_at": [0.3]}, "not on the grid"),
-        ({"save_at": [2.0]}, "not on the grid"),
+        ({"save_at": [2.0]}, "save_at holds 2: pass times from"),
+        ({"differentiable": True, "scheme": numpy_euler}, "written in NumPy"),
         ({"scheme": "eular"}, "choose from euler"),
         ({"scheme": in_place}, "changed its input x in place"),
         ({"scheme": kv.scheme(in_place, array="numpy")}, "changed its input x in place"),
