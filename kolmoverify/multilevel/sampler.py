@@ -1,5 +1,6 @@
 """The one level sampler, for MLMC and for the trainer's labels."""
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,7 +12,6 @@ from kolmoverify.multilevel.levels import Level
 from kolmoverify.multilevel.payoffs import Reader
 from kolmoverify.multilevel.steering import mirrored, steered
 from kolmoverify.multilevel.tilts import Choice, Tilt
-from kolmoverify.noise import Normals
 from kolmoverify.schemes import Scheme
 from kolmoverify.simulation import (
     Block,
@@ -184,7 +184,7 @@ class LevelSampler:
     def _steer(self, block: Block, stream: int, tilt: Tilt) -> Choice:
         x = block.start
         rows = range(block.paths.start, block.paths.start + len(x))
-        normals = Normals(self.seed ^ TILT_KEY, torch.float64, x.device)
+        normals = dataclasses.replace(block.normals, seed=self.seed ^ TILT_KEY, dtype=torch.float64)
         choice = tilt.choose(normals.draw(stream, range(1), rows, tilt.normals_per_path)[0])
         steering = {"scale": choice.scale.to(x.dtype), "rates": choice.rates.to(x.dtype)}
         block.carries = [

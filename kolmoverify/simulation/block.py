@@ -1,10 +1,12 @@
 """Some paths of a sweep, on their way from the first time to the last."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
 
+from kolmoverify.noise import Normals
 from kolmoverify.simulation.routes import CompiledRoute, EagerRoute, Underway
 from kolmoverify.simulation.stepper import Carry
 from kolmoverify.simulation.timetable import NO_SLOT, Timetable
@@ -38,6 +40,12 @@ class Block:
     @carries.setter
     def carries(self, carries: list[Carry]) -> None:
         self._underway.carries = carries
+
+    @property
+    def normals(self) -> Normals:
+        """The table that its noise comes from, read in the quickest way that is known to work."""
+        normals = self._route.brownian.normals
+        return replace(normals, compiled=True) if self._route.compiled else normals
 
     @property
     def ends(self) -> list[Tensor]:

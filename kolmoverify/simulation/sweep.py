@@ -1,6 +1,6 @@
 """The stepping loop: several schemes and step sizes on the same paths, streamed in blocks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -11,10 +11,6 @@ from kolmoverify.simulation.block import Block
 from kolmoverify.simulation.course import Course, Track
 from kolmoverify.simulation.grid import Grid
 from kolmoverify.simulation.routing import block_sizes, choose_route
-from kolmoverify.simulation.stepper import Carry, Stepper
-
-Start = Callable[[Stepper, Tensor, range], Carry]
-"""(stepper, x, the block's paths) -> the first carry. x may have more rows than there are paths."""
 
 
 class Sweep:
@@ -40,12 +36,7 @@ class Sweep:
         return f"seed {self.seed}, stream {self.stream}, steps {steps}, paths {paths}"
 
     def blocks(
-        self,
-        paths: range,
-        *,
-        record: bool = False,
-        shared: bool = False,
-        start: Start | None = None,
+        self, paths: range, *, record: bool = False, shared: bool = False
     ) -> Iterator[Block]:
         """With `record`, every track keeps x after each of its steps. With `shared`, the blocks
         hold only this rank's share of the paths."""
@@ -67,7 +58,7 @@ class Sweep:
             x = starting_rows(
                 self.x0, block.start - paths.start, len(block), route.width(len(block))
             )
-            carries = [start(each, x, block) if start else each.start(x) for each in steppers]
+            carries = [each.start(x) for each in steppers]
             yield Block(route, block, x, carries, chunk_steps)
 
 
