@@ -1,15 +1,22 @@
 """Say which Itô-Taylor term a failed condition gets wrong, and what slip that looks like."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kolmoverify.auditing.one_step import MEAN, MOMENTS, PATHWISE, Condition
-from kolmoverify.auditing.taylor import Expansion
+from kolmoverify.auditing.exact import slips
+from kolmoverify.auditing.exact.culprits import fewest_failing
+from kolmoverify.auditing.exact.extrapolation import Coefficient
+from kolmoverify.auditing.exact.reading import MEAN, MOMENTS, PATHWISE
+from kolmoverify.auditing.exact.terms import fit_terms
+from kolmoverify.auditing.one_step import Condition
 
-STRAY, UNEXPLAINED = "stray", "unexplained"
-SIGNIFICANT = 0.02  # of the largest defect
+UNEXPLAINED = "unexplained"
+MOMENT_NAMES = {2: "variance", 3: "third moment", 4: "fourth moment", 5: "fifth moment"}
+SHOWN_COORDINATES = 6
+ERRORS_OF_A_VALUE = 3.0  # error bounds within which a value is not told from another
+MOST_DIGITS = 5
 
 
 @dataclass(frozen=True)
@@ -34,178 +41,196 @@ class Diagnosis:
         return " ".join([f"{self.finding}.", *self.causes, *others])
 
 
+@dataclass(frozen=True)
+class Comparison:
+    """A term's `required` coefficient and the step's `excess` over it, known to within `blur`.
+
+    They are (points, entries) in the site's units, which `unit` turns into the equation's.
+    """
+
+    required: np.ndarray
+    excess: np.ndarray
+    blur: np.ndarray | float
+    unit: np.ndarray | float
+
+    @property
+    def worst(self) -> tuple[int, int]:
+        point, entry = np.unravel_index(
+            (np.abs(self.excess) - self.blur).argmax(), self.excess.shape
+        )
+        return int(point), int(entry)
+
+    def values(self) -> tuple[float, float]:
+        """As measured and as required at the worst entry, in the equation's units."""
+        at = self.worst
+        blur, unit = (
+            np.broadcast_to(each, self.excess.shape)[at] for each in (self.blur, self.unit)
+        )
+        required, measured = self.required[at], self.required[at] + self.excess[at]
+        small = blur + slips.SAME * abs(self.excess[at])
+        return tuple(
+            0.0 if abs(value) <= small else float(value * unit) for value in (measured, required)
+        )
+
+    def describe(self) -> str:
+        (measured, required), at = self.values(), self.worst
+        if not required:
+            return "present, and must not be"
+        factor = measured / required
+        if not slips.matches(self.excess, self.required * (factor - 1), self.blur):
+            return "wrong"
+        if not measured:
+            return "missing"
+        precision = np.broadcast_to(self.blur, self.excess.shape)[at] / abs(self.required[at])
+        digits = int(np.clip(2 - np.log10(precision + 10.0**-MOST_DIGITS), 2, MOST_DIGITS))
+        return f"{factor:.{digits}g} times what it must be"
+
+
+def diagnose(problem: str, defects: Sequence[Condition]) -> Diagnosis:
+    """`defects` are the failed conditions of one size."""
+    halves = defects[0].requirement.halves
+    # A wrong drift means a wrong limit, so it comes first. Any other mean says less than a path.
+    kinds = (MEAN, PATHWISE, MOMENTS) if halves == 2 else (PATHWISE, MEAN, MOMENTS)
+    ranked = sorted(
+        defects, key=lambda c: (c.requirement.is_offset, kinds.index(c.requirement.kind))
+    )
+    first, *others = ranked
+    if first.requirement.is_offset:
+        return _offset(problem, first)
+    found = _EXPLAINERS[first.requirement.kind](problem, first)
+    for other in others:
+        if other.requirement == replace(first.requirement, kind=PATHWISE):
+            more = _pathwise(problem, other)
+            named = () if more.required is None else (str(more.term), *more.also_wrong)
+            found = replace(found, causes=found.causes + more.causes, also_wrong=named)
+    return found
+
+
 def _size(halves: int) -> str:
     return {0: "1", 1: "sqrt(h)", 2: "h"}.get(halves, f"h^{halves / 2:g}")
 
 
-def diagnose(problem: str, defects: list[Condition]) -> Diagnosis:
-    """`defects` are sorted with the largest terms first."""
-    first = [c for c in defects if c.halves == defects[0].halves]
-    condition = min(first, key=lambda c: (PATHWISE, MEAN, MOMENTS).index(c.kind))
-    return {PATHWISE: _pathwise, MEAN: _mean, MOMENTS: _moment}[condition.kind](problem, condition)
+def _defect(condition: Condition) -> Coefficient:
+    assert condition.defect is not None
+    return condition.defect
+
+
+def _blur(defect: Coefficient) -> np.ndarray:
+    return np.broadcast_to(ERRORS_OF_A_VALUE * defect.error + defect.sampling, defect.value.shape)
+
+
+def _place(condition: Condition, point: int) -> str:
+    site = condition.reading.site
+    state = [f"{value:.3g}" for value in site.x[point].tolist()]
+    if len(state) > SHOWN_COORDINATES:
+        state[SHOWN_COORDINATES:] = ["..."]
+    return f"at t = {site.t:g}, x = ({', '.join(state)})"
 
 
 def _wrong_term(
-    problem: str,
-    term: str,
-    excess: np.ndarray,
-    required: np.ndarray,
-    condition: Condition,
-    *causes: str,
+    problem: str, term: str, compared: Comparison, condition: Condition, causes: Sequence[str]
 ) -> Diagnosis:
-    at = np.unravel_index(np.abs(excess / condition.site.space_unit).argmax(), excess.shape)
-    noise = condition.site.natural(
-        np.full_like(excess, 3 * condition.defect.error), condition.halves
+    (measured, required), (point, coordinate) = compared.values(), compared.worst
+    finding = (
+        f"the {term} term is {compared.describe()} (measured {measured:.4g}, required "
+        f"{required:.4g}; coordinate {coordinate + 1} {_place(condition, point)})"
     )
-    needed, measured = float(required[at]), float(required[at] + excess[at])
-    measured = 0.0 if abs(measured) <= noise[at] + 1e-6 * abs(needed) else measured
-    values = f"measured {measured:.4g}, required {needed:.4g}"
-    if needed and _matches(excess, required * (measured / needed - 1)):
-        how = f"{measured / needed:.5g} times what it must be" if measured else "missing"
-    else:
-        how = "wrong" if required.any() else "present, and must not be"
-    state = ", ".join(f"{value:.3g}" for value in condition.site.x[at[0]].tolist())
-    where = f"coordinate {at[1] + 1} at t = {condition.site.t:g}, x = ({state})"
-    finding = f"the {term} term is {how} ({values}; {where})"
-    return Diagnosis(problem, term, measured, needed, finding, causes)
+    return Diagnosis(problem, term, measured, required, finding, tuple(causes))
 
 
-def _matches(found: np.ndarray, pattern: np.ndarray) -> bool:
-    return bool(np.abs(found - pattern).max() < 1e-3 * np.abs(pattern).max())
-
-
-def _multiple(found: np.ndarray, pattern: np.ndarray) -> float | None:
-    factor = float((found * pattern).sum() / max((pattern * pattern).sum(), 1e-300))
-    return factor if _matches(found, factor * pattern) else None
+def _offset(problem: str, condition: Condition) -> Diagnosis:
+    requirement = condition.requirement
+    where = {PATHWISE: "on each path", MEAN: "in the mean", MOMENTS: "in the moments"}
+    finding = (
+        f"an error of size {_size(requirement.halves)} stays {where[requirement.kind]}, however "
+        f"many steps follow, so the order is at most {requirement.halves / 2:g}"
+    )
+    cause = "Look at how the state starts, and at noise that it holds back for a later step."
+    return Diagnosis(
+        problem, f"offset {_size(requirement.halves)}", finding=finding, causes=(cause,)
+    )
 
 
 def _pathwise(problem: str, condition: Condition) -> Diagnosis:
-    site, halves, defect = condition.site, condition.halves, condition.defect.value
-    terms = [(t.name, t.coefficient, t.integral) for t in site.terms if t.halves == halves]
-    if halves != 2:
-        terms.append((STRAY, np.zeros_like(site.expansion.a), np.ones(len(defect))))
-    design = np.stack([integral for *_, integral in terms], axis=1)
-    fitted = np.linalg.lstsq(design, defect.reshape(len(defect), -1))[0]
-    residual = defect - (design @ fitted).reshape(defect.shape)
-    foreign = (
-        np.sqrt((residual**2).mean(0)).max() > SIGNIFICANT * np.sqrt((defect**2).mean(0)).max()
-    )
-    fitted = fitted.reshape(len(terms), *defect.shape[1:])
-    # What no term explains also blurs the fitted coefficients, by its standard error.
-    blur = 4 * np.sqrt(np.diag(np.linalg.inv(design.T @ design)) * (residual**2).mean(0).max())
-    sizes = np.abs(fitted).max((1, 2))
-    wrong = [i for i in range(len(terms)) if sizes[i] > blur[i] + SIGNIFICANT * sizes.max()]
-    if not wrong or terms[wrong[0]][0] == STRAY:
+    reading, halves = condition.reading, condition.requirement.halves
+    terms = fit_terms(reading, halves)
+    causes = tuple(slips.in_terms(reading, halves, terms))
+    if not terms.wrong:
         finding = f"the step has a term of size {_size(halves)} that the true solution lacks"
-        return Diagnosis(problem, UNEXPLAINED if foreign else STRAY, finding=finding)
-    if halves == 3:  # a slip in dW^3 spills into the terms of h dW, but less
-        wrong.sort(key=lambda i: (terms[i][0] == STRAY, -round(sizes[i] / sizes.max(), 2)))
-    excess = {
-        name: site.natural(fitted[i], halves) * (i in wrong) for i, (name, *_) in enumerate(terms)
-    }
-    causes = list(
-        {1: _noise_causes, 2: _first_order_causes}.get(halves, _none)(site.expansion, excess)
-    )
-    if foreign:
-        causes.append(
-            "Part of the step follows randomness that is not this path's, such as an area drawn "
-            "apart from it."
-        )
-    name, required, _ = terms[wrong[0]]
-    found = _wrong_term(problem, name, excess[name], required, condition, *causes)
-    return replace(found, also_wrong=tuple(terms[i][0] for i in wrong[1:]))
-
-
-def _none(expansion: Expansion, excess: dict[str, np.ndarray]) -> Iterator[str]:
-    yield from ()
-
-
-def _noise_causes(expansion: Expansion, excess: dict[str, np.ndarray]) -> Iterator[str]:
-    b = expansion.b
-    found = np.stack([excess[f"dW_{j + 1}"] for j in range(b.shape[-1])], axis=-1)
-    if _matches(found, -b):
-        yield "The noise vanishes as h falls, as when a variance stands for a standard deviation."
-    elif _matches(found, b.sum(-1, keepdims=True) - b):
-        yield "Every increment is multiplied by the sum of all noise coefficients."
-
-
-def _first_order_causes(expansion: Expansion, excess: dict[str, np.ndarray]) -> Iterator[str]:
-    required = expansion.double
-    m = required.shape[-1]
-    yield from _drift_causes(expansion, excess["h"])
-    found = np.stack([excess[f"I_({j + 1},{k + 1})"] for j in range(m) for k in range(m)], axis=-1)
-    found = found.reshape(required.shape)
-    swapped = required.swapaxes(-1, -2)
-    transposed = np.einsum("pnki,pnj->pijk", expansion.jacobian[:, :, 1:], expansion.b)
-    last, own = np.arange(m) == m - 1, np.eye(m, dtype=bool)
-    beyond = np.arange(m) >= required.shape[1]
-    patterns = [
-        (-required * last, "The correction skips the last noise column." if m > 1 else ""),
-        (
-            -required * (last | last[:, None]),
-            "The correction skips the last noise column." if m > 1 else "",
-        ),
-        (-required, "It has no Milstein correction."),
-        (transposed - required, "The correction uses the transposed Jacobian of the diffusion."),
-        (swapped - required, "The iterated integrals are transposed: the area has the wrong sign."),
-        (
-            (swapped - required) / 2,
-            "The Lévy area is missing, which only commutative noise allows.",
-        ),
-        (-required * ~own, "The correction leaves out the products of different noises."),
-        (-required * (beyond | beyond[:, None]), "The correction stops after d of the m noises."),
-    ]
-    yield from (cause for pattern, cause in patterns if cause and _matches(found, pattern))
-
-
-def _drift_causes(expansion: Expansion, excess: np.ndarray) -> Iterator[str]:
-    factor = _multiple(excess, np.einsum("pijj->pi", expansion.double) / 2)
-    if factor is not None and abs(factor - 1) < 1e-3:
-        yield (
-            "The drift is off by (Db) b / 2, so it converges to the Stratonovich solution: declare "
-            "calculus='stratonovich', or subtract that term."
-        )
-    elif factor is not None and abs(factor + 1) < 1e-3:
-        yield (
-            "The drift is off by -(Db) b / 2, so it converges to a wrong limit: it takes a "
-            "Stratonovich drift for an Itô one, or makes the correction twice."
-        )
-    elif excess.any():
-        yield "It converges to the solution of another equation."
+        return Diagnosis(problem, UNEXPLAINED, finding=finding, causes=causes)
+    name, *others = terms.wrong
+    unit = reading.site.unit(halves)
+    compared = Comparison(terms.required[name], terms.excess[name], terms.blur[name], unit)
+    found = _wrong_term(problem, name, compared, condition, causes)
+    return replace(found, also_wrong=tuple(others[: 2 * SHOWN_COORDINATES]))
 
 
 def _mean(problem: str, condition: Condition) -> Diagnosis:
-    expansion, halves = condition.site.expansion, condition.halves
-    excess = condition.site.natural(condition.defect.value, halves)
-    if halves == 2:
-        return _wrong_term(
-            problem, "h", excess, expansion.a, condition, *_drift_causes(expansion, excess)
-        )
-    causes = []
-    if halves == 4:
-        # The integral I_(0,0) is h^2 / 2.
-        if (lag := _multiple(excess, expansion.in_time[..., 0])) is not None:
-            causes.append(f"It reads the drift at the wrong time: {lag:+.3g} h off, on average.")
-        return _wrong_term(
-            problem, "I_(0,0)", 2 * excess, expansion.along_time[..., 0], condition, *causes
-        )
-    if halves == 3:
-        causes.append("A one-sided difference does this, as does the drift in a support point.")
-    return _wrong_term(problem, f"mean {_size(halves)}", excess, 0 * excess, condition, *causes)
+    reading, halves, defect = condition.reading, condition.requirement.halves, _defect(condition)
+    expansion, d = reading.expansion, reading.runner.sde.dim
+    excess, blur = defect.value[0, :, :d], _blur(defect)[0, :, :d]
+    parts = expansion.moment_parts(1, halves, reading.mixes[:0])
+    term, required = next(iter(parts.items()), (f"mean {_size(halves)}", np.zeros_like(excess)))
+    # The integral I_(0,0) is h^2 / 2, so its coefficient is twice that of h^2.
+    unit = reading.site.unit(halves) * (2 if term == "I_(0,0)" else 1)
+    causes = [*slips.in_mean(expansion, halves, excess, blur)]
+    return _wrong_term(problem, term, Comparison(required, excess, blur, unit), condition, causes)
 
 
 def _moment(problem: str, condition: Condition) -> Diagnosis:
-    assert condition.required is not None
-    defect = condition.defect.value
-    power = int((np.abs(defect).max((1, 2)) > SIGNIFICANT * condition.defect.size).argmax())
-    at = (power, *np.unravel_index(np.abs(defect[power]).argmax(), defect.shape[1:]))
-    required, measured = float(condition.required[at]), float(condition.required[at] + defect[at])
-    measured = (
-        0.0 if abs(measured) < 3 * condition.defect.error + 1e-6 * abs(required) else measured
-    )
-    term = f"{_size(condition.halves)} term of moment {power + 1}"
+    reading, halves, defect = condition.reading, condition.requirement.halves, _defect(condition)
+    d, is_wrong = reading.runner.sde.dim, defect.is_wrong
+    index = int(is_wrong.any((1, 2)).argmax())  # of the lowest wrong power
+    power = index + 2
+    if is_wrong[index, :, :d].any():
+        parts = reading.expansion.moment_parts(power, halves, reading.mixes[:0])
+        excess, blur = defect.value[index, :, :d], _blur(defect)[index, :, :d]
+        unit = reading.site.unit(halves, power)
+        compared = Comparison(sum(parts.values(), np.zeros_like(excess)), excess, blur, unit)
+        moment = f"the {MOMENT_NAMES[power]} of coordinate {compared.worst[1] + 1}"
+    else:
+        moment, parts, compared = _joint_moment(condition, index)
+    (measured, required), term = compared.values(), f"{_size(halves)} term of {moment}"
     finding = (
-        f"the {term} of the increment is wrong (measured {measured:.4g}, required {required:.4g}, "
-        "in units of one step's move)"
+        f"the {term} is {compared.describe()} (measured {measured:.4g}, required {required:.4g}; "
+        f"{_place(condition, compared.worst[0])})"
     )
-    return Diagnosis(problem, term, measured, required, finding)
+    causes = tuple(slips.in_moment(parts, compared.excess, compared.blur))
+    return Diagnosis(problem, term, measured, required, finding, causes)
+
+
+def _joint_moment(
+    condition: Condition, index: int
+) -> tuple[str, dict[str, np.ndarray], Comparison]:
+    """Where each coordinate is right alone, the few whose joint law is wrong."""
+    reading, requirement = condition.reading, condition.requirement
+    d, power = reading.runner.sde.dim, index + 2
+    mix = reading.mixes[np.abs(_defect(condition).value[index, :, d:]).max(0).argmax()]
+
+    def along(coordinates: Sequence[int]) -> tuple[np.ndarray, Coefficient]:
+        # At full length, so that two coordinates of many lose no precision.
+        direction = mix[None] * np.isin(np.arange(d), coordinates) * (d / len(coordinates)) ** 0.5
+        return direction, reading.moment_defect(requirement, direction) or _defect(condition)
+
+    culprits = fewest_failing(d, lambda chosen: along(chosen)[1].is_wrong[index, :, -1].any())
+    direction, defect = along(culprits)
+    parts = reading.expansion.moment_parts(power, requirement.halves, direction)
+    numbers = " and ".join(str(i + 1) for i in culprits[:SHOWN_COORDINATES])
+    if power == 2 and len(culprits) == 2:
+        # The variance of u . X, less its own coordinates' shares, is 2 u_i u_k Cov(X_i, X_k).
+        parts = {name: part[:, d:] - part[:, :d] @ direction.T**2 for name, part in parts.items()}
+        pair = reading.site.space_unit[culprits] / direction[0, culprits]
+        unit = pair.prod() / 2 / reading.site.time_unit ** (requirement.halves / 2)
+        moment = f"the covariance of coordinates {numbers}"
+    else:
+        parts, unit = {name: part[:, d:] for name, part in parts.items()}, 1.0
+        moment = f"the {MOMENT_NAMES[power]} of a mix of coordinates {numbers}, in units of a move,"
+    excess, blur = defect.value[index, :, -1:], _blur(defect)[index, :, -1:]
+    return moment, parts, Comparison(sum(parts.values(), np.zeros_like(excess)), excess, blur, unit)
+
+
+_EXPLAINERS: dict[str, Callable[[str, Condition], Diagnosis]] = {
+    PATHWISE: _pathwise,
+    MEAN: _mean,
+    MOMENTS: _moment,
+}

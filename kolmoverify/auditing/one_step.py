@@ -2,239 +2,218 @@
 
 Strong order p needs the pathwise terms right up to size h^p and the mean up to h^(p + 1/2)
 (Milstein's theorem). Weak order p needs the moments of the increment right up to h^(p + 1/2).
+For a scheme with state, they are read on a window of a few steps.
 """
 
+import functools
+import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from kolmoverify.auditing import quadrature
 from kolmoverify.auditing.convergence import Bench
-from kolmoverify.auditing.extrapolation import Coefficient, Status, coefficient
-from kolmoverify.auditing.taylor import Expansion, NotSmooth, Term
+from kolmoverify.auditing.exact.extrapolation import Coefficient, Status, agreed
+from kolmoverify.auditing.exact.nodes import Columns, Nodes
+from kolmoverify.auditing.exact.reading import MEAN, MOMENTS, PATHWISE, Reading, Requirement
+from kolmoverify.auditing.exact.runner import Runner
+from kolmoverify.auditing.exact.sites import Site, site_at, visits
+from kolmoverify.auditing.exact.taylor import highest_orders
+from kolmoverify.auditing.exact.windows import LONG, SHORT, SINGLE
 from kolmoverify.errors import InputError
 from kolmoverify.evidence import Verdict
-from kolmoverify.sde import spread_rows
-from kolmoverify.simulation import Sweep, Track, scalar
 
-ROOTS = 2.0 ** -np.arange(1, 12)  # sqrt(h), in the problem's own unit of time
-POINTS, PILOT_STEPS, PILOT_STOPS = 3, 8, (2, 6)
-MOST_DIM, MOST_NODES = 8, 50_000
-TOO_LARGE = "the equation has too many dimensions or noises"
-HIGHEST_WEAK = 2.0
-PATHWISE, MEAN, MOMENTS = "pathwise", "mean", "moments"
+KINDS = {"strong": (MEAN, PATHWISE), "weak": (MEAN, MOMENTS)}
+HIGHEST_HALVES = 5
+SMALLEST_FAULT = 0.01
+"""For "holds", a fault of this share of the required terms must have been visible."""
 
-
-@dataclass(frozen=True)
-class Site:
-    """A time and a few states, with the units in which one step's move is of size 1."""
-
-    t: float
-    x: Tensor
-    expansion: Expansion
-    terms: list[Term]
-    time_unit: float
-    space_unit: np.ndarray
-
-    def natural(self, defect: np.ndarray, halves: int) -> np.ndarray:
-        """A coefficient whose last axis is the coordinate, back in the equation's units."""
-        return defect * self.space_unit / self.time_unit ** (halves / 2)
+# Times at which the step is read, and states at each. Other problems back up a regular one.
+REGULAR_SITES, OTHER_SITES, COSTLY_SITES = (3, 2), (6, 2), (2, 1)
+COSTLY = 2_000  # of one step of one path
+SETTLING_ROOT, SETTLED = 2.0**-16, 1e-6
 
 
 @dataclass(frozen=True)
 class Condition:
-    """The error of size h^(halves / 2) must vanish. `defect` has the axes (node, point, d) if it
-    is pathwise, (point, d) for the mean, and (power, point, direction) for the moments."""
+    """One requirement at one site. `defect` is None if reading it would take too long."""
 
-    kind: str
-    halves: int
-    site: Site
-    defect: Coefficient
-    required: np.ndarray | None = None
+    requirement: Requirement
+    reading: Reading
+    defect: Coefficient | None
 
     @property
-    def needed_from(self) -> float:
-        """The lowest order that needs it."""
-        return max(0.5, (self.halves - (self.kind != PATHWISE)) / 2)
+    def status(self) -> Status:
+        return Status.UNCLEAR if self.defect is None else self.defect.status
 
 
-@dataclass(frozen=True)
+class Examination:
+    """A scheme's readings at all sites of a problem. `obstacle` says why there are none."""
+
+    def __init__(self, bench: Bench, obstacle: str, seed: int) -> None:
+        self.obstacle, self.steps, self.draws = obstacle, 1, False
+        self._readings: list[tuple[Reading, Reading | None]] = []
+        if not obstacle:
+            self._prepare(bench, np.random.default_rng(seed))
+        self.conditions = functools.cache(self._conditions)
+
+    def _prepare(self, bench: Bench, generator: np.random.Generator) -> None:
+        setup, is_regular = bench.setup, bool(bench.problem.regular)
+
+        def sites(times: int, points: int) -> Iterator[Site]:
+            for t, x in visits(setup, times, points, generator, is_regular=is_regular):
+                if site := site_at(setup, t, x, generator):
+                    yield site
+
+        times, points = REGULAR_SITES if is_regular else OTHER_SITES
+        found = list(sites(times, points))
+        if 2 * len(found) < times:
+            self.obstacle = "the coefficients are not smooth where paths go"
+            return
+        runner = Runner(bench.stepper, found[0], LONG.steps)
+        _require_finite(runner, found[0], bench.problem.name)
+        if not runner.is_repeatable:
+            self.obstacle = (
+                "the step draws random numbers that cannot be replayed (ask for them with needs=)"
+            )
+            return
+        window = SHORT if runner.remembers else SINGLE
+        self.steps, self.draws = window.steps, runner.draws
+        if runner.cost * window.steps > COSTLY or runner.draws:
+            times, points = COSTLY_SITES
+            spread = np.unique(np.linspace(0, len(found) - 1, times).round().astype(int))
+            found = [replace(found[i], x=found[i].x[-points:]) for i in spread]
+        # Every noise class has battery problems with one noise, and those show a kink cheaply.
+        seeks_kinks = runner.noise_dim == 1 or not is_regular or bool(runner.scheme.models)
+        for site in found:
+            reading = functools.partial(
+                Reading,
+                runner,
+                site if is_regular else _settled(runner, site),
+                seed=int(generator.integers(2**63)),
+                seeks_kinks=seeks_kinks,
+            )
+            self._readings.append((reading(window), reading(LONG) if runner.remembers else None))
+
+    def _conditions(self, requirement: Requirement) -> list[Condition]:
+        """One per site, up to the first that fails."""
+        found = []
+        for reading, longer in self._readings:
+            condition = Condition(requirement, reading, reading.defect(requirement))
+            if longer and condition.defect and condition.status is not Status.ZERO:
+                condition = _confirmed(condition, longer)
+            found.append(condition)
+            if condition.status is Status.DEFECT:
+                break
+        return found
+
+
+def _require_finite(runner: Runner, site: Site, problem: str) -> None:
+    if not runner.is_finite:
+        raise InputError(
+            f"{runner.scheme.name} returned NaN or inf on {problem} at t={site.t:g}, "
+            f"x={site.x[0].tolist()}: look for a division by zero, or a root or logarithm of a "
+            "negative number."
+        )
+
+
+def _settled(runner: Runner, site: Site) -> Site:
+    """Moved to where a vanishing step puts it. A scheme that projects onto the equation's domain
+    owes nothing outside it."""
+    columns = Columns.of(runner.scheme.needs, runner.noise_dim)
+    at_rest = Nodes(columns, np.zeros((1, len(columns))))
+    jump = np.nan_to_num(runner.moves(site, at_rest, SETTLING_ROOT, (1,))[0, 0], posinf=0, neginf=0)
+    if not SETTLED < np.abs(jump).max() < 1:
+        return site
+    return replace(site, x=site.x + torch.from_numpy(jump * site.space_unit))
+
+
+def _confirmed(condition: Condition, longer: Reading) -> Condition:
+    """A state may need more steps to warm up or to let go of old noise, so a defect counts only
+    if a longer window shows the same."""
+    first, second = condition.defect, longer.defect(condition.requirement)
+    if first is None or second is None:
+        return replace(condition, defect=None)
+    if second.status is Status.ZERO:
+        return Condition(condition.requirement, longer, second)
+    return replace(condition, defect=agreed(first, second))
+
+
 class Conditions:
-    """All conditions up to the order `highest`. `obstacle` says why there are none."""
+    """Those of strong or of weak orders, up to the order `highest`. They are read on demand."""
 
-    conditions: tuple[Condition, ...] = ()
-    highest: float = 0.0
-    obstacle: str = ""
+    def __init__(self, examination: Examination, kind: str, highest: float) -> None:
+        self._examination, self._kind = examination, kind
+        self.obstacle, self.steps = examination.obstacle, examination.steps
+        self.highest = 0.0 if self.obstacle else highest
 
     def defects(self, order: float) -> list[Condition]:
-        """The failed conditions that this order needs, the largest terms first."""
-        failed = [c for c in self._needed(order) if c.defect.status is Status.DEFECT]
-        return sorted(failed, key=lambda c: (c.halves, -c.defect.size))
+        """The largest failed conditions that this order needs."""
+        for _, requirements in itertools.groupby(self._needed(order), lambda r: r.halves):
+            read = [c for each in requirements for c in self._examination.conditions(each)]
+            if failed := [condition for condition in read if condition.status is Status.DEFECT]:
+                return failed
+        return []
 
     def judge(self, order: float) -> Verdict:
         if self.defects(order):
             return Verdict.REFUTED
-        met = all(condition.defect.status is Status.ZERO for condition in self._needed(order))
-        return Verdict.HOLDS if met and order <= self.highest else Verdict.INCONCLUSIVE
+        is_met = order <= self.highest and all(c.status is Status.ZERO for c in self._read(order))
+        if is_met and self.resolution(order) <= SMALLEST_FAULT:
+            return Verdict.HOLDS
+        return Verdict.INCONCLUSIVE
+
+    def resolution(self, order: float) -> float:
+        """The largest fault that could hide, as a share of the required terms of its size, or of
+        one step's move where nothing is required. It is inf where nothing was read."""
+        if order > self.highest:
+            return math.inf
+        return max(_resolution(self._examination.conditions(r)) for r in self._needed(order))
 
     def why_silent(self, order: float) -> str:
         if self.obstacle:
             return self.obstacle
         if order > self.highest:
-            return f"it covers orders up to {self.highest:g}"
+            return f"it covers orders up to {self.highest:g} on this equation"
+        if self._examination.draws:
+            return "the step draws random numbers of its own (ask for them with needs=)"
+        if any(condition.defect is None for condition in self._read(order)):
+            return "its means would take too long with this many noises (try fewer)"
+        if all(condition.status is Status.ZERO for condition in self._read(order)):
+            return "rounding hides the terms of so weak a noise (try a stronger one)"
         return "the step is not smooth or not precise enough (for coin flips, use needs=)"
 
     @property
     def attained(self) -> float:
         orders = np.arange(0.5, self.highest + 0.25, 0.5)
-        return float(max((p for p in orders if self.judge(p) is Verdict.HOLDS), default=0.0))
+        held = itertools.takewhile(lambda order: self.judge(order) is Verdict.HOLDS, orders)
+        return float(max(held, default=0.0))
 
-    def _needed(self, order: float) -> list[Condition]:
-        return [condition for condition in self.conditions if condition.needed_from <= order]
+    def _needed(self, order: float) -> list[Requirement]:
+        """The largest terms first."""
+        offsets = (False, True) if self.steps > 1 else (False,)
+        every = itertools.product(range(HIGHEST_HALVES + 1), KINDS[self._kind], offsets)
+        requirements = [Requirement(kind, halves, offset) for halves, kind, offset in every]
+        return [each for each in requirements if each.needed_from <= min(order, self.highest)]
 
-
-def one_step_conditions(bench: Bench, obstacle: str = "") -> dict[str, Conditions]:
-    """The "strong" and "weak" conditions."""
-    sde, scheme = bench.setup.sde, bench.stepper.scheme
-    if scheme.init is not None:
-        obstacle = "the scheme carries state from step to step"
-    m = sde.structure.noise_dim
-    if max(sde.dim, m) > MOST_DIM:
-        obstacle = obstacle or TOO_LARGE
-    try:
-        sites = [] if obstacle else list(_sites(bench))
-    except NotSmooth as reason:
-        sites, obstacle = [], str(reason)
-    reads = bench.stepper.inputs if any(_reads_dW(bench, s) for s in sites) else scheme.needs
-    if sites and quadrature.rule_size(reads, m) > MOST_NODES:
-        obstacle = TOO_LARGE
-    if obstacle:
-        return {kind: Conditions(obstacle=obstacle) for kind in ("strong", "weak")}
-    found = [condition for site in sites for condition in _conditions(bench, site, reads)]
-    commutes = "commutative" in sde.structure.classes
-    strong = [
-        c for c in found if c.kind == MEAN or (c.kind == PATHWISE and (commutes or c.halves < 3))
-    ]
-    return {
-        "strong": Conditions(tuple(strong), 1.5 if commutes else 1.0),
-        "weak": Conditions(tuple(c for c in found if c.kind != PATHWISE), HIGHEST_WEAK),
-    }
+    def _read(self, order: float) -> list[Condition]:
+        return [c for each in self._needed(order) for c in self._examination.conditions(each)]
 
 
-def _reads_dW(bench: Bench, site: Site) -> bool:
-    """A scheme on discrete variables may ignore dW, which then needs no nodes."""
-    stepper, h = bench.stepper, site.time_unit * ROOTS[0] ** 2
-    inputs = quadrature.sample(stepper.inputs, bench.setup.sde.structure.noise_dim).increments(h)
-    x = spread_rows(site.x, len(inputs["dW"]))
-    moves = [
-        stepper.step(scalar(site.t), scalar(h), stepper.start(x), {**inputs, "dW": dW}).x
-        for dW in (inputs["dW"], 0 * inputs["dW"])
-    ]
-    return not torch.equal(*moves)
+def _resolution(conditions: list[Condition]) -> float:
+    """Of one requirement. The site where its terms are largest shows a faulty factor best."""
+    defects = [condition.defect for condition in conditions if condition.defect]
+    if len(defects) < len(conditions):
+        return math.inf
+    shares = [found.bound / np.max(found.scale) for found in defects if np.any(found.scale)]
+    return float(max(min(shares, default=0.0), *(found.bound for found in defects)))
 
 
-def _sites(bench: Bench) -> Iterator[Site]:
-    setup = bench.setup
-    sde, x0 = setup.sde.in_calculus("ito"), setup.x0
-    pilot = setup.stepper(bench.truth.scheme, compile=False)
-    block = next(
-        Sweep([Track(pilot, PILOT_STEPS)], x0, setup.T, seed=0).blocks(range(POINTS), record=True)
-    )
-    visited = torch.cat([stretches[0].states for stretches in block.stretches()])
-    unit = quadrature.sample(bench.stepper.scheme.needs, sde.structure.noise_dim).increments(1.0)
-    for stop in PILOT_STOPS:
-        t, x = setup.T * stop / PILOT_STEPS, visited[stop - 1]
-        if not bench.problem.regular:
-            # A rough path may leave the equation's domain, where a scheme owes nothing.
-            reach = torch.where(x0 == 0, 1.0, x0.abs() / 2)
-            x = x0 + (x - x0).nan_to_num().clamp(-reach, reach)
-        expansion = Expansion.at(sde, t, x, setup.T)
-        yield Site(t, x, expansion, list(expansion.terms(unit)), *_units(expansion, setup.T))
-
-
-def _units(expansion: Expansion, span: float) -> tuple[float, np.ndarray]:
-    def moves(time: float) -> np.ndarray:
-        move = np.abs(expansion.a) * time + np.linalg.norm(expansion.b, axis=-1) * time**0.5
-        return np.where(move.max(0) > 0, move.max(0), 1.0)
-
-    space = moves(span)
-    slopes = np.abs(expansion.jacobian * space / space[:, None, None]).max((0, 1, 3))
-    # A power of two, so that t + h is exact.
-    time = 2.0 ** np.floor(-np.log2(max(1 / span, slopes[0], slopes[1:].max() ** 2)))
-    return time, moves(time)
-
-
-def _conditions(bench: Bench, site: Site, reads: tuple[str, ...]) -> Iterator[Condition]:
-    needs, m = bench.stepper.scheme.needs, bench.setup.sde.structure.noise_dim
-    # Every noise class has battery problems with one noise, and those show a threshold cheaply.
-    dense = m == 1 or not bench.problem.regular or bool(bench.stepper.scheme.models)
-    sample, (grid, weights) = quadrature.sample(needs, m), quadrature.rule(reads, m, dense=dense)
-    d = site.x.shape[1]
-    mixed = np.random.RandomState(0).uniform(-1, 1, (2 if d > 1 else 0, d)) / d**0.5
-    directions = np.vstack([np.eye(d), mixed])
-    series = site.expansion.moments(directions / site.space_unit)
-    series *= np.array([site.time_unit, site.time_unit**2])[:, None, None, None]
-
-    pathwise, moments = [], []
-    for root in ROOTS:
-        h = site.time_unit * root**2
-        on_sample, on_grid = _increments(bench, site, h, sample, grid)
-        taylor = sum(
-            h ** (halves / 2) * integral[:, None, None] * c for _, halves, c, integral in site.terms
-        )
-        pathwise.append((on_sample - taylor) / site.space_unit)
-        with np.errstate(all="ignore"):
-            projected = (on_grid.reshape(-1, d) @ (directions / site.space_unit).T).reshape(
-                len(on_grid), -1
-            )
-            power, found = 1.0, []
-            for _ in range(series.shape[1]):
-                power = power * projected
-                found.append(weights @ power)
-        exact = series[0] * root**2 + series[1] * root**4
-        moments.append(np.stack(found, axis=1).reshape(len(weights), *exact.shape) - exact)
-
-    rounding = np.finfo(float).eps * float((site.x.abs().numpy() / site.space_unit).max() + 1)
-    for halves in range(4):
-        yield Condition(
-            PATHWISE, halves, site, coefficient(np.array(pathwise), ROOTS, halves, 4 * rounding)
-        )
-    by_rule, noise = np.array(moments), rounding * np.linalg.norm(weights, axis=1)
-    for halves in range(int(2 * HIGHEST_WEAK) + 2):
-        required = series[halves // 2 - 1] if halves in (2, 4) else np.zeros_like(series[0])
-        yield Condition(MEAN, halves, site, _agreed(by_rule[:, :, 0, :, :d], halves, noise))
-        yield Condition(MOMENTS, halves, site, _agreed(by_rule, halves, noise), required)
-
-
-def _agreed(by_rule: np.ndarray, halves: int, rounding: np.ndarray) -> Coefficient:
-    """The more precise of the two rules' coefficients, if they agree."""
-    coarse, fine = (coefficient(by_rule[:, i], ROOTS, halves, rounding[i]) for i in (0, 1))
-    gap = float(np.abs(fine.value - coarse.value).max())
-    if gap <= fine.error + coarse.error:
-        return min(coarse, fine, key=lambda found: found.error)
-    # On a polynomial the rules agree to rounding, so a real gap counts many times over.
-    return Coefficient(fine.value, fine.error + 50 * gap)
-
-
-def _increments(
-    bench: Bench, site: Site, h: float, *node_sets: quadrature.Nodes
-) -> list[np.ndarray]:
-    """The scheme's move from each point, for each set of nodes: (nodes, points, d)."""
-    stepper, parts = bench.stepper, [nodes.increments(h) for nodes in node_sets]
-    inputs = {
-        name: torch.cat([part[name] for part in parts]).repeat_interleave(len(site.x), 0)
-        for name in stepper.inputs
-    }
-    x = site.x.repeat(len(inputs["dW"]) // len(site.x), 1)
-    moved = stepper.step(scalar(site.t), scalar(h), stepper.start(x), inputs).x.detach()
-    if not moved.isfinite().any():
-        raise InputError(
-            f"{stepper.scheme.name} returned NaN or inf on {bench.problem.name} at t={site.t:g}, "
-            f"x={site.x[0].tolist()}, h={h:.3g}: look for a division by zero, or a root or "
-            "logarithm of a negative number."
-        )
-    moves = (moved - x).view(-1, *site.x.shape)
-    return [part.numpy() for part in moves.split([len(nodes.values) for nodes in node_sets])]
+def one_step_conditions(
+    bench: Bench, obstacle: str = "", *, seed: int = 0
+) -> dict[str, Conditions]:
+    """The "strong" and "weak" conditions. A given `obstacle` is a reason to read nothing."""
+    examination, highest = Examination(bench, obstacle, seed), highest_orders(bench.setup.sde)
+    return {kind: Conditions(examination, kind, highest[kind]) for kind in KINDS}

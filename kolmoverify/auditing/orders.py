@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kolmoverify.auditing.diagnosis import Diagnosis
-from kolmoverify.auditing.extrapolation import RESOLUTION
+from kolmoverify.auditing.exact.extrapolation import RESOLUTION
 from kolmoverify.auditing.hygiene import HIDDEN_RANDOMNESS
 from kolmoverify.auditing.trial import LIMIT, Ruling
 from kolmoverify.evidence import Basis, Finding, Plot, Role, Verdict

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kolmoverify.auditing.extrapolation import RESOLUTION
+from kolmoverify.auditing.exact.extrapolation import RESOLUTION
 from kolmoverify.sde import SDE
 
 JUMP, KINK = 0, 1  # the power of a segment's length at which its second difference falls

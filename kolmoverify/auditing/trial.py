@@ -58,7 +58,8 @@ class Trial:
 
     @functools.cached_property
     def conditions(self) -> dict[str, Conditions]:
-        return one_step_conditions(self.bench, self.flaw[0])
+        obstacle = self.flaw[0] if self.flaw[0] == hygiene.BATCH_DEPENDENCE else ""
+        return one_step_conditions(self.bench, obstacle, seed=self._options[0])
 
     @functools.cached_property
     def paths(self) -> WholePaths:

@@ -128,8 +128,6 @@ WRITTEN = [
 def test_schemes_as_people_write_them_hold(scheme, seed):
     result = kv.audit(scheme, seed=seed)
     assert result.verdict == "holds", result.reason
-    if scheme is two_step:
-        assert "carries state" in result["strong: scalar noise"].reason
     if scheme is extra_normals:
         assert result["strong: scalar noise"].estimate == 0
 

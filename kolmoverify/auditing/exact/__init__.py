@@ -1,0 +1,1 @@
+"""The parts of the evidence that needs no sampling. `one_step` and `transition` put them to use."""
