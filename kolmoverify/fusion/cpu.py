@@ -3,6 +3,7 @@ the steps, several vector registers of paths in each instruction."""
 
 import ctypes
 import functools
+import math
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,7 @@ from kolmoverify.runtime import Runtime
 # In nodes. Past the first, wide vectors spill and compile slowly. LLVM takes a second on the last.
 WIDE_UP_TO, ROLL_FROM, MOST_WRITTEN = 600, 1500, 8000
 # A wide tile spreads the cost of a call, and a narrow one keeps many rows in the cache.
-WIDE_TILE, NARROW_TILE, WIDE_TILE_ROWS = 128, 32, 16
+TILES = {256: 36, 64: 256, 32: math.inf}  # each width, and the most rows of an area that it serves
 CACHE_LINE = 64
 # In nodes evaluated on one path: what waking a thread costs, and what a thread claims at once.
 WORK_PER_THREAD, WORK_PER_CLAIM = 2**20, 2**19
@@ -133,8 +134,9 @@ class CpuKernel:
     checks_every_kernel = False
 
     def __init__(self, program: Program, routines: Sequence[Routine], runtime: Runtime) -> None:
-        is_small = max(area.rows for area in program.areas) <= WIDE_TILE_ROWS
-        self._tile, self._threads = WIDE_TILE if is_small else NARROW_TILE, runtime.threads
+        rows = max(area.rows for area in program.areas)
+        self._tile = next(tile for tile, most_rows in TILES.items() if rows <= most_rows)
+        self._threads = runtime.threads
         self._routines = [routine_code(routine, self._tile) for routine in routines]
         self._program = _program_code(program, self._tile)
         self._entry = _Entry(self._program.address)

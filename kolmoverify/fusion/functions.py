@@ -4,6 +4,9 @@ Its arguments are a pointer for each buffer, 64 bits for each parameter, the num
 first path, and how many paths it holds. A row of a buffer has room for `tile` paths.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from kolmoverify.fusion.expressions import Code, Expressions
 from kolmoverify.fusion.graph import Node
 from kolmoverify.fusion.program import Routine, Store
@@ -52,7 +55,8 @@ class FunctionWriter:
         nodes = self.routine.nodes
         self._shared: dict[int, str] = {}
         self._by_path: dict[int, str] = {}
-        self._write_shared()
+        with self._outside_the_loop():
+            self._write_shared()
         readers = {node.detail: i for i, node in enumerate(nodes) if node.operation == "input"}
         for item in _schedule(self.routine):
             if isinstance(item, Store):
@@ -64,14 +68,18 @@ class FunctionWriter:
             elif item not in self._shared:
                 self._vector(item)
 
-    def _write_shared(self) -> None:
+    @contextmanager
+    def _outside_the_loop(self) -> Iterator[None]:
         in_the_loop, self.code.lines = self.code.lines, self.before_the_loop
+        yield
+        self.code.lines = in_the_loop
+
+    def _write_shared(self) -> None:
         for position, node in enumerate(self.routine.nodes):
             is_own = node.operation in ("input", "path", "loop")
             if not is_own and all(operand in self._shared for operand in node.operands):
                 names = [self._shared[operand] for operand in node.operands]
                 self._shared[position] = self.scalars.compute(node, names, self._kinds(node))
-        self.code.lines = in_the_loop
 
     def _vector(self, position: int) -> str:
         """The node's value on the current paths. Its operands must have been written."""
@@ -85,7 +93,8 @@ class FunctionWriter:
         if node.operation == "path":
             return self.vectors.path_numbers(self.code.emit("add i64 %first_path, %path"))
         if position in self._shared and node.operation != "constant":
-            return self.vectors.broadcast(self._shared[position], node.kind)
+            with self._outside_the_loop():
+                return self.vectors.broadcast(self._shared[position], node.kind)
         names = [self._vector(operand) for operand in node.operands]
         return self.vectors.compute(node, names, self._kinds(node))
 

@@ -3,7 +3,7 @@
 from kolmoverify.noise.brownian import MAX_STREAM, BrownianPaths, area, sources_for, wedge
 from kolmoverify.noise.inputs import INPUTS, NEEDS, SOURCES, Increments, Input, Noise, shape_of
 from kolmoverify.noise.joining import join, join_steps
-from kolmoverify.noise.kernel import GROUP, NODES_PER_NORMAL, PATHS_PER_WORD, normals_routine
+from kolmoverify.noise.kernel import GROUP, NODES_PER_NORMAL, PATHS_PER_WORD
 from kolmoverify.noise.normals import MAX_NORMALS_PER_PATH, MAX_STEPS, Normals
 
 __all__ = [
@@ -24,7 +24,6 @@ __all__ = [
     "area",
     "join",
     "join_steps",
-    "normals_routine",
     "shape_of",
     "sources_for",
     "wedge",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kolmoverify.noise import kernel
 from kolmoverify.noise.kernel import GROUP, PATHS_PER_WORD
-from kolmoverify.noise.philox import WORD, four_normals
+from kolmoverify.noise.philox import WORD, four_normals, radius, random_words
 from kolmoverify.runtime import Runtime
 
 MAX_STEPS = 2**30
@@ -59,6 +59,7 @@ class Normals:
         group, path = (torch.arange(r.start, r.stop, device=device) for r in (groups, paths))
         at_once = max(1, CACHED_COUNTERS // len(paths)) if table.is_cpu else len(groups)
         for part, numbers in zip(table.split(at_once), group.split(at_once), strict=True):
-            normals = four_normals(numbers[:, None], (path, path >> 32), stream, self.key)
+            words = random_words(numbers[:, None], (path, path >> 32), stream, self.key)
+            normals = four_normals([radius(word) for word in words[::2]], words)
             part.copy_(torch.stack(normals, dim=1))
         return table.mul_(scale)

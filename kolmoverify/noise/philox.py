@@ -8,6 +8,7 @@ Reference: Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1
 """
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, TypeAlias
 
@@ -76,10 +77,13 @@ def direction(word: Words) -> tuple[Reals, Reals]:
     return (cosine ^ swap).view(torch.float32), (sine ^ swap).view(torch.float32)
 
 
-def four_normals(
+def random_words(
     group: Words, path: tuple[Words, Words], stream: Words, seed: tuple[Words, Words]
-) -> list[Reals]:
-    """`path` and `seed` are each a low and a high word."""
-    words = philox(group, path[0], stream, path[1], *seed)
-    lengths = radius(words[0]), radius(words[2])
-    return [r * x for r, word in zip(lengths, words[1::2], strict=True) for x in direction(word)]
+) -> tuple[Words, Words, Words, Words]:
+    """`path` and `seed` are each a low and a high word. The even results are for `radius`."""
+    return philox(group, path[0], stream, path[1], *seed)
+
+
+def four_normals(radii: Sequence[Reals], words: Sequence[Words]) -> list[Reals]:
+    """From the radii of the even words, and the odd words."""
+    return [r * x for r, word in zip(radii, words[1::2], strict=True) for x in direction(word)]

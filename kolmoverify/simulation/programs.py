@@ -32,7 +32,8 @@ from kolmoverify.fusion.program import (
     counter,
 )
 from kolmoverify.fusion.routines import TRACED_PATHS
-from kolmoverify.noise import GROUP, area, join, normals_routine, shape_of, sources_for
+from kolmoverify.noise import GROUP, area, join, shape_of, sources_for
+from kolmoverify.noise.kernel import SCRATCH, draw_group, normals_routines
 from kolmoverify.simulation.timetable import NO_SLOT
 
 BATCH, PHASE = counter(0), counter(1)
@@ -88,6 +89,7 @@ class _Builder:
         self.helpers: list[Routine] = []
         self.arguments: list[Hashable] = []
         self.columns: list[Hashable] = []
+        self.scratch = [self._area(rows, kind) for rows, kind in SCRATCH]
         self.carries = [[self._area(*leaf) for leaf in track.carry] for track in outline.tracks]
         self.unfinished = {
             number: {name: self._area(self._width(name), self.kind) for name in grid.needs}
@@ -120,14 +122,14 @@ class _Builder:
         first_group = self._argument(("first group", source)) + BATCH * groups
         names = ("first path", "high word", ("stream", source), "low key", "high key")
         steps = [BATCH * self.batch_steps + (group * GROUP + row) // width for row in range(GROUP)]
-        parameters = (
-            first_group + group,
-            *map(self._argument, names),
-            *(self._entry(("deviation", source), step) for step in steps),
+        calls = draw_group(
+            [self._helper(routine) for routine in normals_routines(self.outline.dtype)],
+            self.scratch,
+            cells.part(group * GROUP, GROUP),
+            address=(first_group + group, *map(self._argument, names)),
+            scales=[self._entry(("deviation", source), step) for step in steps],
         )
-        routine = self._helper(normals_routine(self.outline.dtype))
-        call = Call(routine, (cells.part(group * GROUP, GROUP),), parameters)
-        return Repeat(group, groups, (call,))
+        return Repeat(group, groups, calls)
 
     def _finest_step(self, drawn: dict[str, Cells], step: Scalar) -> Iterator[Statement]:
         if "A" in self.outline.grids[0].needs:
