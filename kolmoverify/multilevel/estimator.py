@@ -9,7 +9,8 @@ import torch
 from kolmoverify import arguments, progress
 from kolmoverify.errors import InputError, NotReachedWarning
 from kolmoverify.multilevel.levels import Grids
-from kolmoverify.multilevel.payoffs import Payoff, dates_of, reader
+from kolmoverify.multilevel.payoff_dates import dates_of
+from kolmoverify.multilevel.payoffs import Payoff, reader
 from kolmoverify.multilevel.planning import BIAS_LEVELS
 from kolmoverify.multilevel.result import Estimate, summarise
 from kolmoverify.multilevel.rounding import in_float64
@@ -72,13 +73,22 @@ def mlmc(
     sampler, exact = _sampler(setup, payoff, chosen, seed), None
     if setup.x0.dtype == torch.float32:
         exact = _sampler(*in_float64(setup, payoff), chosen, seed)
-    grids = Grids(setup.t0, setup.T, (*structure.dates, *dates_of(payoff, setup)), first_steps)
+    own = dates_of(payoff, setup)
+    grids = Grids(setup.t0, setup.T, (*structure.dates, *own.dates), first_steps)
     if (needed := grids.steps(refinement**BIAS_LEVELS)) > max_steps:
         raise InputError(f"max_steps={max_steps:,} is too few for the dates: pass {needed:,}.")
-    limits = Limits(rmse, structure.least_steps, max_steps, max_cost, single_level)
+    limits = Limits(
+        rmse, max(structure.least_steps, own.least_steps), max_steps, max_cost, single_level
+    )
     run = Run(sampler, grids, limits, refinement, exact)
     with progress.task("Multilevel Monte Carlo") as show:
         obstacle = run.finish(show)
+    if own.are_hidden:
+        run.is_refuted = True
+        obstacle = (
+            "the payoff's update takes t out of torch, where no scan shows when it acts: "
+            "list those times in PathFunctional(..., dates=), or pass dates=[] if there are none"
+        )
     estimate = summarise(run, obstacle, time.perf_counter() - started)
     if not estimate.reached:
         message = f"rmse={rmse:g} was not reached: {estimate.reason}."

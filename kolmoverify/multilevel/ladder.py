@@ -97,7 +97,7 @@ class Ladder:
     @property
     def differences(self) -> list[Rung]:
         """The rungs whose difference is finite, and more than rounding."""
-        return [rung for rung in self.rungs[1:] if rung.is_finite and not self._is_exact(rung)]
+        return [rung for rung in self.rungs[1:] if rung.is_finite and not self.is_exact(rung)]
 
     @property
     def mean_decay(self) -> Decay | None:
@@ -125,14 +125,14 @@ class Ladder:
     def variance_of(self, rung: Rung) -> float:
         """Of its difference. If that never varied, the next path is taken to differ by as much as
         the outcomes that carry the payoff's variance."""
-        if rung.difference.m2 != 0 or self._is_exact(rung):
+        if rung.difference.m2 != 0 or self.is_exact(rung):
             return rung.difference.variance
         payoffs = [each.fine for each in (rung, self.rungs[-1]) if each.fine.m2 > 0]
         return (
             max((payoff.m4 / payoff.m2 for payoff in payoffs), default=0.0) / rung.difference.count
         )
 
-    def _is_exact(self, rung: Rung) -> bool:
+    def is_exact(self, rung: Rung) -> bool:
         """Whether its grids give the payoff the same states, as for Brownian motion."""
         return not (rung.ends_differ or self.sampler.has_memory)
 

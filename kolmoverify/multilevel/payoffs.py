@@ -8,12 +8,10 @@ from torch import Tensor
 
 from kolmoverify import arguments
 from kolmoverify.errors import InputError
-from kolmoverify.simulation import Carry, PathPayoff, Setup, given_time
+from kolmoverify.simulation import Carry, PathPayoff, given_time
 
 Payoff: TypeAlias = Callable[..., Tensor] | PathPayoff
 Reader: TypeAlias = Callable[[Carry], Tensor]
-
-MOST_SLACK = 1e-6  # of the time span
 
 
 def reader(payoff: Payoff, T: float) -> Reader:
@@ -33,21 +31,6 @@ def reader(payoff: Payoff, T: float) -> Reader:
         return checked_payoff(result, x).detach().double()
 
     return read
-
-
-def dates_of(payoff: Payoff, setup: Setup) -> tuple[float, ...]:
-    """The times at which the payoff acts."""
-    dates = payoff.dates if isinstance(payoff, PathPayoff) else ()
-    # Dates that were made in float32 can lie that far beyond an end.
-    rounding = torch.finfo(torch.float32).eps * max(abs(setup.t0), abs(setup.T))
-    slack = min(rounding, MOST_SLACK * (setup.T - setup.t0))
-    for date in dates:
-        if not setup.t0 - slack <= date <= setup.T + slack:
-            raise InputError(
-                f"the payoff's dates hold {date!r}: pass times from t0={setup.t0!r} to "
-                f"T={setup.T!r}."
-            )
-    return dates
 
 
 def checked_payoff(value: object, x: Tensor) -> Tensor:

@@ -11,10 +11,12 @@ import torch
 
 from kolmoverify.evidence import Moments
 from kolmoverify.multilevel.ladder import SAMPLES_PER_KURTOSIS, Ladder, Rung
+from kolmoverify.multilevel.outcomes import SIZE_BAND
 from kolmoverify.multilevel.rates import bias_rate, fails_to_fall, remainder
 
 BIAS_LEVELS = 3
 LEAST_CONSTANT_PATHS = 2**22
+PAYOFFS_PER_KURTOSIS = 50  # the first term is cheap, and its variance is then known to a seventh
 RESOLVING_COST = 2**26  # per level, spent on learning its variance
 # The most by which the payoff's variances on two grids differ on a stable level, and the same
 # where rare paths carry them.
@@ -40,14 +42,14 @@ Wanted = dict[Term, int]
 class Planner:
     """The estimate sums the payoff on rung `coarsest` and the differences above it.
 
-    Outcomes that were found but not weighed set `least_paths` for each term, and keep the rungs
-    below `least_coarsest`, which may not reach them, out of the sum.
+    Outcomes up to the size `unweighed` were found, but their chance was not. Each term then takes
+    `least_paths`.
     """
 
     def __init__(self, ladder: Ladder, rmse: float, *, single_level: bool = False) -> None:
         self.ladder, self.rungs = ladder, ladder.rungs
         self.allowed, self.single_level = rmse / math.sqrt(2), single_level
-        self.least_paths = self.least_coarsest = 0
+        self.unweighed, self.least_paths = 0.0, 0
         stepper = ladder.sampler.stepper
         self._claimed_rate = stepper.scheme.order("weak", stepper.sde.structure.classes) or 1.0
 
@@ -84,7 +86,7 @@ class Planner:
         """The rung from which the sum is cheapest. Rungs that blew up are never in it."""
         last = len(self.rungs) - 1
         blown_up = [number for number, rung in enumerate(self.rungs) if not rung.is_finite]
-        first = max(self.least_coarsest, max(blown_up, default=-1) + 1)
+        first = max(blown_up, default=-1) + 1
         if self.single_level or first > last:
             return last
         # A level on which the payoff never varied says nothing of what it would cost.
@@ -119,11 +121,12 @@ class Planner:
     @property
     def has_endless_variance(self) -> bool:
         """Whether a few paths still carry a term's variance after all that was spent to learn it,
-        and it is too large to pass over."""
+        and it is too large to pass over. Outcomes that the search met may need more paths."""
+        beyond = SIZE_BAND * self.unweighed
         return any(
             not _is_resolved(sample)
             and sample.count * self.cost(term) >= RESOLVING_COST
-            and sample.count >= self.least_paths
+            and (sample.count >= self.least_paths or sample.m4 > sample.m2 * beyond**2)
             and sample.standard_error > MATERIAL * self.allowed
             for term in self._variances()
             for sample in [self.sample(term)]
@@ -145,9 +148,12 @@ class Planner:
         needed = {}
         for term in self._variances():
             sample = self.sample(term)
-            if sample.m2 > 0:
-                needed[term] = SAMPLES_PER_KURTOSIS * sample.kurtosis
-            elif self.ladder.paths_differ and not term.coupled:
+            if term.coupled:
+                if sample.m2 > 0 and not self.ladder.is_exact(self.rungs[term.rung]):
+                    needed[term] = SAMPLES_PER_KURTOSIS * sample.kurtosis
+            elif sample.m2 > 0:
+                needed[term] = PAYOFFS_PER_KURTOSIS * self._payoff_kurtosis(sample)
+            elif self.ladder.paths_differ:
                 needed[term] = LEAST_CONSTANT_PATHS
         if self.ladder.paths_differ and not any(rung.fine.m2 > 0 for rung in self.rungs):
             needed[Term(len(self.rungs) - 1, coupled=True)] = LEAST_CONSTANT_PATHS
@@ -193,8 +199,22 @@ class Planner:
         coarsest = self.coarsest if coarsest is None else coarsest
         differences = differences or self.ladder.difference_variances
         above = range(coarsest + 1, len(self.rungs))
-        first = {Term(coarsest, coupled=False): self.rungs[coarsest].fine.variance}
+        first = {Term(coarsest, coupled=False): self._payoff_variance(self.rungs[coarsest].fine)}
         return first | {Term(number, coupled=True): differences[number] for number in above}
+
+    def _payoff_variance(self, sample: Moments) -> float:
+        """The cheapest rung is often one whose few large outcomes happened to stay away. So until
+        it has enough paths, it is taken to vary as much as the finest ones."""
+        if sample.count >= PAYOFFS_PER_KURTOSIS * self._payoff_kurtosis(sample):
+            return sample.variance
+        return max(sample.variance, self._finest_payoffs.variance)
+
+    def _payoff_kurtosis(self, sample: Moments) -> float:
+        return max((s.kurtosis for s in (sample, self._finest_payoffs) if s.m2 > 0), default=0.0)
+
+    @property
+    def _finest_payoffs(self) -> Moments:
+        return sum((rung.fine for rung in self.rungs[-BIAS_LEVELS:] if rung.is_finite), Moments())
 
     def _effort(self, variances: dict[Term, float]) -> float:
         return sum(math.sqrt(v * self.cost(term)) for term, v in variances.items())

@@ -56,6 +56,7 @@ class Run:
         self._start(Ladder(sampler, grids, refinement))
         self._least_steps = limits.least_steps
         self._confirmed: Rung | None = None
+        self._rounded: Rung | None = None
         self._contradictions = 0
         self.rounding = 0.0
         """The bias that float32 adds."""
@@ -142,7 +143,10 @@ class Run:
         while (tails := self._tails_on(ladder.rungs[number])).too_coarse and not tails.unbounded:
             finer = ladder.rungs[number].steps * SEARCH_REFINEMENT
             if finer > MOST_SEARCH_STEPS:
-                break
+                raise self._refuted(
+                    f"a rare outcome is still far more likely on {ladder.rungs[number].steps:,} "
+                    "steps than on fewer: use a scheme that is more accurate in the tails"
+                )
             self._least_steps = max(self._least_steps, finer)
             self._settle()
             number = self._first_stable(finer)
@@ -164,10 +168,10 @@ class Run:
                     centre=tails.centre,
                 )
             )
-            self.planner.least_paths = math.ceil(tails.least_paths / tails.tilt.plain_share)
             self._settle()
-        elif tails.least_paths > PILOT_PATHS:
-            self.planner.least_paths = tails.least_paths
+        plain_share = 1.0 if tails.tilt is None else tails.tilt.plain_share
+        self.planner.unweighed = tails.unweighed
+        self.planner.least_paths = math.ceil(tails.least_paths / plain_share)
 
     def _tails_on(self, rung: Rung) -> Tails:
         affordable = min(MOST_PATHS, (self.limits.max_cost - self.cost) / rung.level.cost)
@@ -188,6 +192,7 @@ class Run:
             if not planner.is_stable:
                 self._add_level()
                 continue
+            self._measure_rounding()
             if planner.has_endless_variance:
                 raise self._refuted(
                     "a few of millions of paths carry the payoff's variance, so that or the mean "
@@ -197,7 +202,10 @@ class Run:
             wanted = for_variances or planner.for_bias()
             # More levels only add to this, so a hopeless target is given up at once.
             expected = self.cost + max(planner.cost_of(wanted), planner.cost_of(for_target))
-            if expected > max_cost and not for_variances:
+            # A variance that is not yet known can make it seem hopeless.
+            if (
+                self.cost + planner.cost_of(for_variances) if for_variances else expected
+            ) > max_cost:
                 raise self._too_costly(expected)
             if wanted:
                 self._sample(wanted, expected, show)
@@ -216,14 +224,17 @@ class Run:
             )
 
     def _sample(self, wanted: Wanted, expected: float, show: Callable[[float], None]) -> None:
-        for term, paths in wanted.items():
+        for term, paths in sorted(wanted.items()):
             rung = self.ladder.rungs[term.rung]
+            most = GROWTH * rung.paths
             self.ladder.sample(
                 rung,
-                min(paths, GROWTH * rung.paths),
+                min(paths, most),
                 coupled=term.coupled,
                 report=lambda cost: show((self.cost + cost) / expected),
             )
+            if paths > most and self.planner.least_paths > rung.paths:
+                return  # the cheap terms go first, and may show that the rest is in vain
 
     def _add_level(self) -> None:
         steps, finest, limits = self.ladder.next_steps, self.ladder.rungs[-1], self.limits
@@ -253,9 +264,8 @@ class Run:
         raise NotReached(f"the bias is still {self.bias:.2g}: raise {limit}, or rmse")
 
     def _confirm(self) -> None:
-        """Check the finest level against a staggered grid, and against float64."""
+        """Check the finest level against a grid that is no refinement of the others."""
         ladder, (below, finest) = self.ladder, self.ladder.rungs[-2:]
-        self._measure_rounding(finest)
         stream = FIRST_STAGGERED_STREAM + finest.stream
         rung = Rung(Level.staggered(below.level.fine), below.steps, stream)
 
@@ -282,11 +292,12 @@ class Run:
         self._add_level()
         self.is_refuted = False
 
-    def _measure_rounding(self, finest: Rung) -> None:
-        exact, ladder, level = self._exact, self.ladder, finest.level.alone
-        if exact is None:
+    def _measure_rounding(self) -> None:
+        """Once for each finest level, since more steps round more often."""
+        exact, ladder, finest = self._exact, self.ladder, self.ladder.rungs[-1]
+        if exact is None or self._rounded is finest:
             return
-        moments = Moments()
+        self._rounded, level, moments = finest, finest.level.alone, Moments()
 
         def more(count: int) -> Moments:
             nonlocal moments

@@ -40,13 +40,16 @@ class Tails:
     """What the search found, with so many `paths`, of which `plain_paths` had the plain law.
 
     `tilt` makes the rare outcomes common, or is None if plain paths will do. Payoffs are weighted
-    about the `centre`. Outcomes that were met but could not be weighed call for `least_paths` plain
-    ones. With `unbounded`, the payoff grew as fast as its outcomes got rare. With `too_coarse`, the
+    about the `centre`. Outcomes up to the size `unweighed` were met but could not be weighed, and
+    call for `least_paths` plain ones.
+
+    With `unbounded`, the payoff grew as fast as its outcomes got rare. With `too_coarse`, the
     level's grids misjudge how rare some are, and a finer level should be searched.
     """
 
     tilt: Tilt | None
     centre: float
+    unweighed: float
     least_paths: int
     unbounded: bool
     too_coarse: bool
@@ -160,6 +163,7 @@ class _Search:
         return Tails(
             tilt=tilt,
             centre=self.centre,
+            unweighed=self.unweighed,
             least_paths=math.ceil(min(self.least_paths, MOST_COUNTED)),
             unbounded=self.outcomes.is_unbounded(self.tolerance),
             too_coarse=self.outcomes.is_too_coarse(self.discovered, self.tolerance),
@@ -180,8 +184,8 @@ class _Search:
         # over before the leads to it have been followed.
         if self.paths.start > 0:
             unweighed = [each for each in unweighed if each.most > self.tolerance]
-        largest = max((each.size for each in unweighed), default=0.0)
-        self.least_paths = UNSEEN * largest / self.tolerance
+        self.unweighed = max((each.size for each in unweighed), default=0.0)
+        self.least_paths = UNSEEN * self.unweighed / self.tolerance
         self.needs_a_tilt = self.outcomes.needs_a_tilt(self.tolerance)
 
     def _fitted(self) -> Tilt:

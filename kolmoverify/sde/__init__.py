@@ -6,6 +6,7 @@ from kolmoverify.sde.equation import SDE, Time, require_sde
 from kolmoverify.sde.preparing import prepare
 from kolmoverify.sde.states import spread_rows
 from kolmoverify.sde.structure import CALCULI, NOISE_CLASSES, Structure, containing
+from kolmoverify.sde.switches import TimeSeries
 from kolmoverify.sde.timing import Timing, scan_time
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "SDE",
     "Structure",
     "Time",
+    "TimeSeries",
     "Timing",
     "containing",
     "jacobian",

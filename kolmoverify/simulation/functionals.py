@@ -27,20 +27,21 @@ class PathFunctional:
         start: x -> memory, a tensor or a tuple of tensors with paths as the first axis.
         update: (sde, t, x, h, x_next, memory) -> memory, after each step.
         value: (x, memory) -> (paths,), at the end. It may also name `t`, the end time.
-        dates: the times at which `update` acts. A step ends on each of them, on every grid.
+        dates: the times at which `update` acts. A step ends on each of them, on every grid. By
+            default they are found by scanning `update` in t.
     """
 
     start: Callable[[Tensor], Any]
     update: Callable[[SDE, Tensor, Tensor, Tensor, Tensor, Any], Any]
     value: Callable[..., Tensor]
-    dates: Any = ()
+    dates: Any = None
 
     def __post_init__(self) -> None:
         arguments.function("start", self.start, "x")
         arguments.function("update", self.update, "(sde, t, x, h, x_next, memory)")
         arguments.function("value", self.value, "(x, memory)")
-        dates = () if self.dates is None else self.dates
-        object.__setattr__(self, "dates", checked_dates(dates, may_be_empty=True))
+        if self.dates is not None:
+            object.__setattr__(self, "dates", checked_dates(self.dates, may_be_empty=True))
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,7 @@ def asian(payoff: Callable[..., Tensor], *, dates: Any = None) -> PathFunctional
         lambda x: (torch.zeros_like(x), torch.zeros_like(x[:, :1])),
         update,
         lambda x, memory, t: timed(memory[0] / memory[1], t=t),
+        dates=(),
     )
 
 
@@ -127,7 +129,9 @@ def lookback(payoff: Callable[..., Tensor], *, dates: Any = None) -> PathFunctio
         lowest = torch.minimum(memory[0], torch.minimum(x, x_next) - overshoot)
         return lowest, torch.maximum(memory[1], torch.maximum(x, x_next) + overshoot)
 
-    return PathFunctional(lambda x: (x, x), update, lambda x, memory, t: timed(x, *memory, t=t))
+    return PathFunctional(
+        lambda x: (x, x), update, lambda x, memory, t: timed(x, *memory, t=t), dates=()
+    )
 
 
 def barrier(
@@ -171,7 +175,7 @@ def barrier(
             alive = alive * torch.where(gaps == 0, 0.0, 1 - torch.exp(-2 * gaps / variance))
         return alive
 
-    return PathFunctional(start, update, lambda x, alive, t: timed(x, t=t) * alive)
+    return PathFunctional(start, update, lambda x, alive, t: timed(x, t=t) * alive, dates=())
 
 
 def _on_dates(

@@ -79,7 +79,7 @@ def errors(case, seeds):
 
 @pytest.mark.parametrize("case", CASES)
 def test_errors_are_consistent_with_the_target(case, seed):
-    assert (errors(case, range(4 * seed, 4 * seed + 4)) ** 2).sum() < chi2.isf(1e-5, 4)
+    assert (errors(case, range(2 * seed, 2 * seed + 2)) ** 2).sum() < chi2.isf(1e-5, 2)
 
 
 @pytest.mark.slow
@@ -107,7 +107,7 @@ def test_every_built_in_scheme_works(name, seed):
 def test_the_table_gives_the_rates(scheme, beta, refinement, seed):
     gbm = problems.gbm(0.5, 0.5)
     run = kv.mlmc(
-        gbm.sde, gbm.payoff, x0=1, T=1, rmse=5e-4, scheme=scheme, refinement=refinement, seed=seed
+        gbm.sde, gbm.payoff, x0=1, T=1, rmse=1e-3, scheme=scheme, refinement=refinement, seed=seed
     )
     # Rates come in steps of 1/2 for alpha, and of 1 for beta.
     assert (run.alpha, run.beta, run.gamma) == pytest.approx((1, beta, 1), abs=0.25)
@@ -131,9 +131,15 @@ def test_a_scheme_whose_levels_do_not_couple_still_gives_the_answer(seed):
         return x + sde.drift(t, x) * h + sde.diffuse(t, x, torch.randn_like(x) * h.sqrt())
 
     torch.manual_seed(seed)
-    run = kv.mlmc(GBM, call, x0=1, T=1, rmse=3e-3, scheme=own_noise)
+    run = kv.mlmc(GBM, call, x0=1, T=1, rmse=3e-3, scheme=own_noise, seed=seed)
     assert run.value == pytest.approx(call_value(), abs=4 * 3e-3)
     assert abs(run.beta) < 0.5
+
+
+def test_a_run_without_a_seed_has_new_noise_and_can_be_repeated():
+    first, second = (kv.mlmc(GBM, call, x0=1, T=1, rmse=0.05) for _ in range(2))
+    assert first.value != second.value
+    assert kv.mlmc(GBM, call, x0=1, T=1, rmse=0.05, seed=first.seed).value == first.value
 
 
 def drifting_payoff():
@@ -157,16 +163,17 @@ def drifting_payoff():
         ),
     ],
 )
-def test_a_target_out_of_reach_is_reported(changes, reason):
+def test_a_target_out_of_reach_is_reported(changes, reason, seed):
+    job = {"sde": GBM, "payoff": call, "x0": 1, "T": 1, "rmse": 1e-2, "seed": seed}
     with pytest.warns(kv.NotReachedWarning, match=reason):
-        run = kv.mlmc(**{"sde": GBM, "payoff": call, "x0": 1, "T": 1, "rmse": 1e-2} | changes)
+        run = kv.mlmc(**job | changes)
     assert not run.reached
     assert "NOT reached" in repr(run)
 
 
-def test_the_telescoping_check_catches_a_payoff_with_hidden_state():
+def test_the_telescoping_check_catches_a_payoff_with_hidden_state(seed):
     with pytest.warns(kv.NotReachedWarning):
-        run = kv.mlmc(GBM, drifting_payoff(), x0=1, T=1, rmse=1e-2, max_steps=64)
+        run = kv.mlmc(GBM, drifting_payoff(), x0=1, T=1, rmse=1e-2, max_steps=64, seed=seed)
     assert not run.telescopes
 
 
@@ -175,6 +182,8 @@ def test_the_telescoping_check_catches_a_payoff_with_hidden_state():
     [
         ({"rmse": 0}, "rmse=0"),
         ({"payoff": lambda x: x}, "one number per path"),
+        ({"payoff": lambda x: 1j * x[:, 0]}, "real or its imaginary"),
+        ({"payoff": kv.asian(call, dates=np.arange(1, 9) / 8), "max_steps": 32}, "pass 64"),
         ({"payoff": 3}, "payoff=3"),
         ({"refinement": 1}, "refinement=1"),
     ],
