@@ -31,6 +31,8 @@ def trace(
     Parameters reach it as zero-dimensional float64 tensors. Those whose numbers are in `frozen`
     keep the given values. It must not change any Python state that `roots` leads to.
     """
+    if examples[0].is_meta:
+        raise Unsupported("its tensors have no memory, by which the tracer would tell them apart")
     graph = Graph(MAX_NODES)
     tracer = Tracer(graph)
     buffers = [example[:TRACED_PATHS].detach().clone() for example in examples]

@@ -3,67 +3,72 @@ hidden layers are shared: every level's output layer is solved by least squares,
 """
 
 import copy
-import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kolmoverify import memory
-from kolmoverify.learning.labels import MOST_ENTRIES, Labels, Level, NotFinite, Stream
+from kolmoverify.learning.budget import FIT_SHARE, Clock
+from kolmoverify.learning.focus import Focus
+from kolmoverify.learning.labels import Labels, NotFinite, Stream
 from kolmoverify.learning.network import Perceptron
-from kolmoverify.learning.pilot import REFIT_POINTS, Plan
-from kolmoverify.learning.refit import level_coefficients
+from kolmoverify.learning.plan import Plan
+from kolmoverify.learning.record import Position
+from kolmoverify.learning.refit import output_layer_change
+from kolmoverify.learning.search import MOST_FEATURES, residuals_of, search_box
 from kolmoverify.learning.soap import Soap
 from kolmoverify.learning.tallies import Tally
+from kolmoverify.learning.threads import Draws
 
-BATCH, BATCHES_PER_DRAW = 512, 8
-LABEL_WORK = 3e6  # per step: about as long as the network takes
 RATE, WARM_UP_STEPS = 2.5e-2, 40
-CACHED = 2**18  # inputs that go through the network at once
-FEW_INPUTS = 3  # up to here, noise and not the network limits the accuracy
 # Keep one loss from swamping the other where its labels are nearly free of noise.
 VALUE_FLOOR, SLOPE_FLOOR = 1e-4, 1e-3
+# Of the network's steps. By then it fits all but the narrow features, and has time for those.
+SEARCH_AT = 0.15
+NOT_SEARCHED = -1
+
+
+class Batch(NamedTuple):
+    """Standardised points `z` with weights that add up to about 1, and their mean labels. Each
+    noise is the variance of such a mean, averaged over the box."""
+
+    z: Tensor
+    weights: Tensor
+    values: Tensor
+    value_noise: Tensor
+    slopes: Tensor | None = None
+    slope_weights: Tensor | None = None
+    slope_noise: Tensor | None = None
 
 
 class DefaultRecipe:
-    def __init__(self, labels: Labels, plan: Plan) -> None:
-        self.labels, self.box = labels, labels.box
-        self.plan = plan
-        self.steps, self.centre, self.spread = plan.steps, plan.centre, plan.spread
-        inputs = len(self.box.names)
-        widths = [inputs, 32, 32] if inputs <= FEW_INPUTS else [inputs, 64, 64, 64]
-        generator = torch.Generator().manual_seed(labels.seed)
-        self.network = Perceptron(widths, "silu", True, generator).to(labels.device)
+    def __init__(self, labels: Labels, plan: Plan, clock: Clock) -> None:
+        self.labels, self.box, self.plan, self._clock = labels, labels.box, plan, clock
+        self._fit = fit = plan.fit
+        self.centre, self.spread = fit.centre * plan.sampling.unit, fit.spread * plan.sampling.unit
+        inputs, device, levels = labels.inputs, labels.device, labels.levels(plan.steps)
+        generator = torch.Generator("cpu").manual_seed(labels.seed)
+        self.network = Perceptron(fit.widths, "silu", True, generator).to(device)
         self.optimiser = Soap(list(self.network.layers))
-        self._middle, self._radius = (part.to(labels.device) for part in self.box.centre_and_radius)
-        self._lattice = (self.box.sample(BATCH, labels.seed) - self.box.low) / (
-            self.box.high - self.box.low
-        )
-        self._base, self._slopes = Level(plan.steps[0]), not plan.no_gradients
-        self._samples = max(
-            2, int(LABEL_WORK / (BATCH * labels.work(self._base, gradients=self._slopes)))
-        )
-        self._batches = max(
-            1, min(BATCHES_PER_DRAW, MOST_ENTRIES // (BATCH * self._samples * inputs))
-        )
-        self._label_sums = torch.zeros(2, dtype=torch.float64, device=labels.device)
-        self._drawn: tuple[int, list[Tensor]] = (-1, [])
-        # In many dimensions the first level's residual is lost in noise, and only the others count.
-        self._refits_base = inputs <= FEW_INPUTS
-        self._refit_share = 0.55 if self._refits_base else 0.1 * (len(plan.steps) > 1)
-        refitted = plan.levels[not self._refits_base :]
-        count = max(REFIT_POINTS, 8 * inputs * bool(refitted))
-        what, size = f"refitting the levels on {inputs:,} inputs", 80 * count * inputs
-        memory.require(what, size, labels.device, "pass one level, as in levels=[64]")
-        points = self.box.sample(count, labels.seed + 1).to(labels.device)
-        self.tally = Tally(labels, points, refitted, Stream.REFIT)
-        self._refit_inputs = self._standardised(points)
+        self._middle, self._radius = (part.to(device) for part in self.box.centre_and_radius)
+        self._lattice = self.box.fractions(fit.batch, labels.seed).to(device)
+        self._first_level = levels[0]
+        self._draws = Draws(self._draw, ahead=device.type == "cpu" and labels.runtime.threads > 1)
+        self._label_sums = self._middle.new_zeros(2)  # of weighted labels, and of their weights
+
+        self._features = self._middle.new_zeros(2, MOST_FEATURES, inputs)  # centres and widths
+        self._feature_count = torch.tensor(NOT_SEARCHED, device="cpu")
+        self._uniform = self.box.fractions(fit.refit_points, labels.seed + 1).to(device)
+        refitted = levels if fit.refits_first_level else levels[1:]
+        self.tally = Tally(labels, self.box.at(self._uniform), refitted, Stream.REFIT)
+        self._follow_the_focus()
 
     @property
     def description(self) -> dict[str, Any]:
-        reason = self.plan.no_gradients
-        return {"gradient labels": f"no: {reason}" if reason else "yes"}
+        reason = self._fit.no_gradients
+        found = {"narrow features": len(self.focus)} if len(self.focus) else {}
+        return {"gradient labels": f"no: {reason}" if reason else "yes"} | found
 
     @property
     def state(self) -> dict[str, Tensor]:
@@ -72,87 +77,151 @@ class DefaultRecipe:
             "soap": self.optimiser.state,
             "refit": self.tally.state,
             "labels": {"sums": self._label_sums},
+            "focus": {"features": self._features, "count": self._feature_count},
         }
         return {f"{part}.{name}": v for part, values in parts.items() for name, v in values.items()}
 
-    def step(self, number: int, progress: float) -> float | None:
-        """Returns an estimate of the mean squared error on the first level, if it has one."""
-        training = progress / (1 - self._refit_share)
-        if training >= 1 and self._refit_share:
-            self.tally.refine()
+    def restore(self, fill: Callable[[dict[str, Tensor]], Position]) -> Position:
+        position = fill(self.state)
+        self._follow_the_focus()
+        return position
+
+    def step(self, number: int, progress: float) -> Tensor | None:
+        fit = self._fit
+        training = progress / (1 - fit.refit_share)
+        if training >= 1:
+            self.pause()
+            self.tally.refine(fit.round_work)
             return None
-        z, values, value_noise, *slopes = self._batch(number)
-        z.requires_grad_(bool(slopes))
-        predicted = self.network(z)
-        # The offset is left out here, and set at the end from the mean of all labels.
-        misfit = (predicted - values).var()
-        loss = misfit / (value_noise.mean() + VALUE_FLOOR)
-        if slopes:
-            found = torch.autograd.grad(predicted.sum(), z, create_graph=True)[0]
-            # Maximum likelihood: each slope counts by the inverse of its variance.
-            loss = loss + (found - slopes[0]).square().mean(0).sum() / (
-                slopes[1].mean() + SLOPE_FLOOR
-            )
+        draw, place = divmod(number, fit.batches_per_draw)
+        if place == 0 and training >= SEARCH_AT and self._feature_count == NOT_SEARCHED:
+            self._search_the_box()
+        batch = self._draws[draw][place]
+        loss, misfit = self._loss(batch)
         gradients = torch.autograd.grad(loss, self.optimiser.matrices)
-        summary = torch.stack([loss, misfit - value_noise.mean(), values.mean()]).detach()
+        excess, sums = misfit - batch.value_noise, batch.weights @ batch.values
+        summary = torch.stack([loss, excess, sums, batch.weights.sum()]).detach()
         self.labels.ranks.average([*gradients, summary])
-        mean_loss, excess, _ = summary.tolist()  # the step's one wait for the device
-        if not math.isfinite(mean_loss):
-            raise NotFinite(f"the loss is {mean_loss}: the labels' tails are too heavy for float32")
-        rate = RATE * min(1, (number + 1) / WARM_UP_STEPS) * max(0.0, 1 - training)
+        rate = RATE * min(1, (number + 1) / WARM_UP_STEPS) * (1 - training)
         self.optimiser.step(gradients, rate, number + 1)
-        self._label_sums += torch.stack([summary[2], values.new_ones(())])
-        return excess * self.spread**2
+        self._label_sums += summary[2:]
+        return summary[:2]
+
+    def pause(self) -> None:
+        self._draws.drop()
+
+    def explain(self, number: int) -> None:
+        draw = number // self._fit.batches_per_draw
+        points = self._points(draw)[0].flatten(0, 1)
+        with self.labels.ranks.failing_together(NotFinite, f"draw {draw}"):
+            self.labels.require_finite(self._labels(points, draw)[0], points, self._first_level)
+        raise NotFinite("the loss is not finite: the labels' tails are too heavy for float32")
 
     def networks(self, *, final: bool) -> list[Perceptron]:
-        while final and self.tally.levels and not self.tally.is_complete:
-            self.tally.refine()
-        network = copy.deepcopy(self.network).requires_grad_(False)
-        z, (total, count) = self._refit_inputs, self._label_sums
-        found = torch.cat([network(rows) for rows in z.split(max(BATCH, CACHED // z.shape[1]))])
-        network.layers[-1][0, -1] += total / count.clamp(min=1) - found.mean()
-        if self.tally.levels and self.tally.is_complete:
-            targets = self.tally.mean / self.spread
-            if self._refits_base:
-                targets[0] -= self.centre / self.spread + network(z)
-            by_level = level_coefficients(
-                network.features(z), targets, self.tally.noise / self.spread**2
-            )
-            network.layers[-1].add_(by_level.sum(0).float())
+        tally = self.tally
+        if final and tally.levels:
+            while not tally.is_complete and not self._is_late():
+                tally.refine(self._fit.round_work)
+        network = self._with_offset()
+        if tally.levels and tally.is_complete:
+            z, targets = self._standardised(tally.points), tally.mean / self._fit.spread
+            if self._fit.refits_first_level:
+                targets[0] -= self._fit.centre / self._fit.spread + network(z)
+            noise = tally.noise / self._fit.spread**2
+            network.layers[-1].add_(output_layer_change(network, z, tally.weights, targets, noise))
         return [network]
+
+    def _is_late(self) -> bool:
+        return self.labels.ranks.on_first(lambda: self._clock.is_nearly_over)
+
+    def _loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Also the mean squared misfit of the values."""
+        z = batch.z.detach().requires_grad_(batch.slopes is not None)
+        predicted = self.network(z)
+        # The offset is left out here, and set at the end from the mean of all labels.
+        gaps = predicted - batch.values
+        misfit = batch.weights @ (gaps - batch.weights @ gaps / batch.weights.sum()).square()
+        loss = misfit / (batch.value_noise + VALUE_FLOOR)
+        if batch.slopes is not None and batch.slope_noise is not None:
+            found = torch.autograd.grad(predicted.sum(), z, create_graph=True)[0]
+            # Maximum likelihood: each slope counts by the inverse of its variance.
+            squares = (found - batch.slopes).square().sum(1)
+            loss = loss + squares @ batch.slope_weights / (batch.slope_noise + SLOPE_FLOOR)
+        return loss, misfit
+
+    def _with_offset(self) -> Perceptron:
+        """A copy of the network whose mean over the box is that of all labels so far."""
+        network, tally = copy.deepcopy(self.network).requires_grad_(False), self.tally
+        found = network(self._standardised(tally.points)).double()
+        total, weight = self._label_sums
+        mean = total / weight.clamp(min=torch.finfo(weight.dtype).tiny)
+        network.layers[-1][0, -1] += mean - tally.weights @ found / tally.weights.sum()
+        return network
 
     def _standardised(self, points: Tensor) -> Tensor:
         return ((self.box.lift(points) - self._middle) / self._radius).float()
 
-    def _batch(self, number: int) -> list[Tensor]:
-        draw, position = divmod(number, self._batches)
-        if self._drawn[0] != draw:
-            with self.labels.ranks.failing_together(NotFinite, f"draw {draw}"):
-                self._drawn = (draw, self._draw(draw))
-        return [part[position * BATCH : (position + 1) * BATCH] for part in self._drawn[1]]
+    def _search_the_box(self) -> None:
+        labels, fit, network = self.labels, self._fit, self._with_offset()
+        self.pause()
 
-    def _draw(self, draw: int) -> list[Tensor]:
-        """Points, then the mean and its variance for the values and for any slopes."""
-        labels, samples = self.labels, self._samples
-        generator = labels.generator(draw)
-        shifts = torch.rand(
-            self._batches, 1, len(self.box.names), dtype=torch.float64, generator=generator
+        def predict(points: Tensor) -> Tensor:
+            return fit.centre + fit.spread * network(self._standardised(points)).double()
+
+        def search() -> Focus:
+            fractions = self.box.fractions(fit.search_points, labels.seed + 3)
+            residuals = residuals_of(predict, labels, self._first_level, Stream.FIT_SEARCH)
+            return search_box(
+                residuals, fractions, lambda: self._clock.is_past(FIT_SHARE / 2)
+            ).focus
+
+        found = labels.on_first_rank(search) if fit.search_points else Focus.none(labels.inputs)
+        self._features[:, : len(found)] = torch.stack([found.centres, found.widths]).to(
+            self._middle
         )
-        points = self.box.at((self._lattice + shifts).flatten(0, 1).frac_().to(labels.device))
-        if self._slopes:
-            lifted = self.box.lift(points)
-            values, slopes = labels.with_gradients(
-                lifted, self._base.steps, samples, Stream.TRAINING, draw
-            )
-            slopes = (slopes * (self._radius / self.spread)).float()
-        else:
-            values = labels.values(points, self._base, samples, Stream.TRAINING, draw)
-        labels.require_finite(values, points, self._base)
-        parts = [((values - self.centre) / self.spread).float()]
-        # A rare infinite slope, as of sqrt at 0, costs only this draw its gradient labels.
-        parts += [slopes] if self._slopes and slopes.sum().isfinite() else []
-        drawn = [self._standardised(points)]
-        for part in parts:
-            mean = part.mean(1)
-            drawn += [mean, (part - mean[:, None]).square_().mean(1) / (samples - 1)]
-        return drawn
+        self._feature_count.fill_(len(found))
+        self._follow_the_focus()
+
+    def _follow_the_focus(self) -> None:
+        """The search comes before the refit, so no samples are lost when the points move."""
+        self.focus = Focus(*self._features[:, : max(0, int(self._feature_count))])
+        fractions, weights = self.focus.mixed(self._uniform)
+        self.tally.points, self.tally.weights = self.box.at(fractions), weights / len(weights)
+
+    def _points(self, draw: int) -> tuple[Tensor, Tensor]:
+        """Shape (batches, points, inputs), with their weights. Each batch shifts the lattice."""
+        shape = (self._fit.batches_per_draw, 1, self.labels.inputs)
+        generator = self.labels.generator(draw)
+        shifts = torch.rand(shape, dtype=torch.float64, generator=generator, device="cpu")
+        fractions, weights = self.focus.mixed((self._lattice + shifts.to(self._lattice)).frac_())
+        return self.box.at(fractions), weights
+
+    def _labels(self, points: Tensor, draw: int) -> tuple[Tensor, Tensor | None]:
+        job = (self._first_level, self._fit.samples, Stream.TRAINING, draw)
+        if self._fit.no_gradients:
+            return self.labels.values(points, *job), None
+        return self.labels.with_gradients(self.box.lift(points), *job)
+
+    def _draw(self, draw: int) -> list[Batch]:
+        """Nothing here waits for the device. A label that is not finite shows in the loss."""
+        fit, (points, weights) = self._fit, self._points(draw)
+        shape, weights = weights.shape, (weights / fit.batch).float()
+        points = points.flatten(0, 1)
+        values, slopes = self._labels(points, draw)
+        mean, noise = _mean_and_noise(((values - fit.centre) / fit.spread).float())
+        z = self._standardised(points).unflatten(0, shape)
+        columns = [z, weights, mean.view(shape), (noise.view(shape) * weights).sum(1)]
+        if slopes is not None:
+            mean, noise = _mean_and_noise((slopes * (self._radius / fit.spread)).float())
+            # A rare infinite slope, as of sqrt at 0, costs only its point the gradient label.
+            noise = noise.mean(1).view(shape)
+            slope_weights = weights * noise.isfinite()
+            noise = (noise.nan_to_num(0.0, 0.0, 0.0) * slope_weights).sum(1)
+            columns += [mean.nan_to_num_(0.0, 0.0, 0.0).unflatten(0, shape), slope_weights, noise]
+        return [Batch(*parts) for parts in zip(*columns, strict=True)]
+
+
+def _mean_and_noise(samples: Tensor) -> tuple[Tensor, Tensor]:
+    """Over the second axis. The noise is the variance of that mean."""
+    mean = samples.mean(1)
+    return mean, (samples - mean[:, None]).square_().mean(1) / (samples.shape[1] - 1)

@@ -173,6 +173,7 @@ class _Probe:
 
     def _call(self, t: Tensor, x: Tensor, named: dict[str, Tensor]) -> Tensor:
         if self._is_payoff:
+            named = named | {"t": t} if self._problem.payoff_takes_time else named
             return torch.as_tensor(self._function(x, **named))
         return self._function(t, x, **named)
 

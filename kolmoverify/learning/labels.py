@@ -1,47 +1,63 @@
 """Simulated labels at given points: payoffs, level differences and pathwise gradients."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from enum import IntEnum
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from kolmoverify.errors import InputError
-from kolmoverify.learning.family import Family, mirrored
+from kolmoverify.learning.family import Family
+from kolmoverify.learning.plan import Sampling
+from kolmoverify.learning.tangents import with_tangents
+from kolmoverify.multilevel import Grids, Level, LevelSampler, Reader
 from kolmoverify.problems import Kolmogorov
 from kolmoverify.runtime import Runtime
-from kolmoverify.simulation import Block, Setup, Stepper, Sweep, Track
+from kolmoverify.schemes import Scheme
+from kolmoverify.sde import Timing
+from kolmoverify.simulation import Carry, Grid
 
-# Work is counted in normals drawn. It is a model and not a clock, so that a
-# seed and a step count fix every choice.
-WORK_PER_SECOND = 1e9
-WORK_PER_LABEL = 10  # per input: copying the start, the payoff, the sums
+T = TypeVar("T")
+
+EXAMPLES = 64
+END_WORK_PER_INPUT = 10  # copying the start, the payoff, the sums
 WITH_BACKWARD_PASS = 3
 MOST_COMPILED_DIM = 128  # beyond it, compiling takes much of a usual budget
+MOST_TANGENT_INPUTS = 6  # a step's tangents cost the cube of the inputs
 MOST_ENTRIES = 2**21  # of the starting points that are held at once
+CENTRE_SAMPLES = 3  # the fewest whose median ignores a rare outcome
 
 
 class Stream(IntEnum):
+    """Each has noise of its own."""
+
     PILOT = 0
     TRAINING = 1
     REFIT = 2
     ERROR = 3
-
-
-class Level(NamedTuple):
-    """The payoff with `steps`, less that with `coarse` steps on the same path unless that is 0."""
-
-    steps: int
-    coarse: int = 0
+    TAILS = 4
+    FIT_SEARCH = 5
+    ERROR_SEARCH = 6
 
 
 class NotFinite(Exception):
     """A label or a loss is NaN or infinite. The message says where."""
 
 
+def step_pairs(steps: Sequence[int]) -> list[tuple[int, int]]:
+    """The fine and the coarse step count of each level. The first has 0 for its coarse one."""
+    return [(fine, coarse) for coarse, fine in itertools.pairwise((0, *steps))]
+
+
 class Labels:
-    """A sample is the mean over a path and its mirror image, unless `antithetic` is off."""
+    """A sample is the mean over a path and its mirror image, unless `antithetic` is off.
+
+    `sampling` starts as plain sampling at modelled costs, and a pilot or a checkpoint replaces it.
+    """
 
     def __init__(
         self,
@@ -52,94 +68,176 @@ class Labels:
         *,
         antithetic: bool = True,
     ) -> None:
-        self.runtime, self.ranks, device = runtime, runtime.ranks, runtime.device
-        self.problem, self.box, self.seed, self.device = problem, problem.box, seed, device
+        self.runtime, self.ranks, self.device = runtime, runtime.ranks, runtime.device
+        self.problem, self.box, self.seed = problem, problem.box, seed
+        self.inputs, self._antithetic = len(self.box.names), antithetic
+        self.paths_per_sample = 2 if antithetic else 1
         self.family = family = Family(problem)
-        starts = self.box.lift(self.box.sample(64)).to(device)
-        # The noise class is probed for one member of the family, in general position.
-        typical = self.box.lift(self.box.at(torch.full((1, len(self.box.names)), 0.618))).to(device)
-        member = family.member(problem.sde, lambda x: typical.expand(len(x), -1))
-        setup = Setup.of(
-            member, starts[:, family.x], family.end, runtime=runtime, paths=len(starts)
-        )
+        self._examples = self.box.lift(self.box.sample(EXAMPLES)).to(self.device)
+        members = family.members(self._examples, runtime)
+        self.member = min(members, key=lambda each: len(each.sde.structure.classes))
         self.is_exact = scheme is None and problem.exact is not None
-        chosen = setup.fitting(problem.exact if self.is_exact else scheme or "euler", problem.sde)
-        self.weak_order = chosen.order("weak", setup.sde.structure.classes) or 1.0
-        self.scheme_name = "exact" if self.is_exact else chosen.name
-        twins = [family.lifted(chosen), mirrored(family.lifted(chosen))][: 1 + antithetic]
-        # Fixed at the start on a CPU, so that a resumed run repeats the unbroken one to the bit.
-        compile = problem.sde.dim <= MOST_COMPILED_DIM if starts.is_cpu else None
-        self._steppers = [
-            Stepper(setup.sde, twin, starts, 0.0, runtime.compiling(compile)) for twin in twins
-        ]
-        self._tracked = [
-            Stepper(setup.sde, twin, starts, 0.0, runtime, differentiable=True) for twin in twins
-        ]
-        self._step_work = self._steppers[0].cost(family.end)
-        self._gradient_work = WITH_BACKWARD_PASS * self._tracked[0].cost(family.end)
-        if not family.payoff(starts).isfinite().all():
-            raise InputError("payoff is not finite on the box: guard it, or shrink the box.")
+        for member in members:
+            given = problem.exact if self.is_exact else scheme or "euler"
+            self.scheme = member.fitting(given, problem.sde)
+        self.weak_order = self.scheme.order("weak", self.member.sde.structure.classes) or 1.0
+        self.scheme_name = "exact" if self.is_exact else self.scheme.name
+        self.timing = Timing() if self.is_exact else family.timing(members)
+        self._lifted = family.lifted(self.scheme, self.timing.dates)
+        # Fixed at the start, so that a resumed run repeats the unbroken one to the bit.
+        self._plain = self.sampler(compile=problem.sde.dim <= MOST_COMPILED_DIM)
+        step_work = self._plain.stepper.cost(family.end)
+        self.sampling = self.modelled = Sampling(1, step_work, END_WORK_PER_INPUT * self.inputs)
 
-    def work(self, level: Level, *, gradients: bool = False) -> float:
-        """Of one sample."""
-        per_path = sum(level) * (self._gradient_work if gradients else self._step_work)
-        ends = (1 + bool(level.coarse)) * WORK_PER_LABEL * len(self.box.names)
-        return len(self._steppers) * (per_path + ends)
+    def sampler(self, compile: bool | None) -> LevelSampler:
+        """A new sampler of the payoff, from lifted starts."""
+        return self._sampler(self._lifted, self._read, compile)
+
+    def grids(self, first_steps: int) -> Grids:
+        return Grids(0.0, self.family.end, self.timing.dates, first_steps)
+
+    def level(self, steps: int, coarse: int = 0) -> Level:
+        """Its grids hold the dates, and are at least as fine as these counts of equal steps."""
+        first = self.sampling.first_steps
+        return self.grids(first).level(steps // first, coarse // first)
+
+    def levels(self, steps: Sequence[int]) -> list[Level]:
+        return [self.level(*pair) for pair in step_pairs(steps)]
+
+    def work(self, level: Level) -> float:
+        """Of one sample, in normals drawn."""
+        sampling, paths = self.sampling, self.paths_per_sample
+        return paths * (level.cost * sampling.step_work + len(level.grids) * sampling.end_work)
+
+    def gradient_work(self, level: Level) -> float:
+        """Of one sample with its gradient."""
+        step_work = (self._tangent or self._tracked).stepper.cost(self.family.end)
+        step_work *= 1 if self._tangent else WITH_BACKWARD_PASS
+        added = max(0.0, step_work - self._plain.stepper.cost(self.family.end))
+        return self.work(level) + self.paths_per_sample * level.cost * added
+
+    @property
+    def has_compiled_gradients(self) -> bool:
+        return self._tangent is not None
 
     def generator(self, draw: int) -> torch.Generator:
         """For the points of this draw. Each rank has its own."""
         number = self.seed * 1_000_003 + draw + self.ranks.rank * 0x9E3779B9
-        return torch.Generator().manual_seed(number % 2**32)
+        return torch.Generator("cpu").manual_seed(number % 2**32)
 
     def values(
         self, points: Tensor, level: Level, samples: int, stream: Stream, draw: int
     ) -> Tensor:
-        """Shape (points, samples). Each stream and draw has noise of its own, and so has each rank
-        but in the pilot, which all must see alike."""
-        starts = self.box.lift(points).repeat_interleave(samples, 0)
-        blocks = self._blocks(self._steppers, starts, level, stream, draw)
-        return torch.cat([self._label(block, level) for block in blocks]).view(len(points), samples)
+        """Shape (points, samples), with NaN where a path blew up. Each stream, draw and rank has
+        noise of its own."""
+        lifted, tilt, count = self.box.lift(points), self.sampling.tilt, len(points)
+        centre: Tensor | float = 0.0
+        if tilt is not None and level.coarse is None:
+            # Weights add noise in proportion to a payoff's distance from the centre, and u varies
+            # over the box. So each point gets its own centre, from other paths.
+            others = self._paths(count * CENTRE_SAMPLES, draw, spare=True)
+            starts = lifted.repeat_interleave(CENTRE_SAMPLES, 0)
+            plain = self._plain.terms(level, others, stream, starts).view(count, -1)
+            centre = plain.median(1).values.repeat_interleave(samples, 0)
+        paths, starts = self._paths(count * samples, draw), lifted.repeat_interleave(samples, 0)
+        return self._plain.terms(level, paths, stream, starts, tilt, centre).view(count, -1)
 
     def with_gradients(
-        self, lifted: Tensor, steps: int, samples: int, stream: Stream, draw: int
+        self, lifted: Tensor, level: Level, samples: int, stream: Stream, draw: int
     ) -> tuple[Tensor, Tensor]:
-        """Values (points, samples), and gradients in the lifted points (points, samples, n)."""
-        starts = lifted.repeat_interleave(samples, 0).requires_grad_()
-        values, slopes = [], []
+        """Values (points, samples), and gradients in the lifted points (points, samples, n),
+        from plain paths on one grid."""
+        starts = lifted.repeat_interleave(samples, 0)
+        paths, shape = self._paths(len(starts), draw), (len(lifted), samples)
+        if self._tangent:
+            both = self._tangent.terms(level, paths, stream, starts).unflatten(0, shape)
+            return both[..., 0], both[..., 1:]
+        starts, values, slopes = starts.requires_grad_(), [], []
         with torch.enable_grad():
-            for block in self._blocks(self._tracked, starts, Level(steps), stream, draw):
-                label = self._label(block, Level(steps))
-                values.append(label.detach())
-                slopes.append(torch.autograd.grad(label.sum(), block.start)[0])
-        return torch.cat(values).view(len(lifted), samples), torch.cat(slopes).view(
-            len(lifted), samples, -1
-        )
+            for block in self._tracked.blocks(level, paths, stream, starts):
+                term = block.fine
+                values.append(term.detach())
+                slopes.append(torch.autograd.grad(term.sum(), block.start)[0][: len(term)])
+        return torch.cat(values).view(shape), torch.cat(slopes).view(*shape, -1)
 
     def require_finite(self, values: Tensor, points: Tensor, level: Level) -> None:
         if not values.sum().isfinite():
-            bad = ~values.view(len(points), -1).isfinite()
+            bad = ~values.reshape(len(points), -1).isfinite()
             point = ", ".join(
                 f"{value:.4g}" for value in points[bad.any(1).int().argmax()][:6].tolist()
             )
             raise NotFinite(
-                f"{int(bad.sum()):,} of {bad.numel():,} labels with {level.steps} steps are not "
-                f"finite, such as one from ({point}): a path blew up or left the payoff's domain. "
-                "Guard the payoff, or choose a stabler scheme"
+                f"{int(bad.sum()):,} of {bad.numel():,} labels with {len(level.fine)} steps are "
+                f"not finite, such as one from ({point}): a path blew up or left the payoff's "
+                "domain. Guard the payoff, or choose a stabler scheme"
             )
 
-    def _blocks(
-        self, steppers: list[Stepper], starts: Tensor, level: Level, stream: Stream, draw: int
-    ) -> Iterator[Block]:
-        tracks = [Track(stepper, steps) for steps in level if steps for stepper in steppers]
-        sweep = Sweep(tracks, starts, self.family.end, self.seed, stream)
-        first = (draw << 32) + (stream != Stream.PILOT) * self.ranks.rank * len(starts)
-        return sweep.blocks(range(first, first + len(starts)))
+    def require_a_sound_problem(self) -> None:
+        """Refuse a payoff that fails on the box, and a scheme that ignores a path's own T."""
+        if not self.family.payoff(self._examples).isfinite().all():
+            raise InputError("payoff is not finite on the box: guard it, or shrink the box.")
+        if self.family.has_time:
+            at_zero = torch.nn.functional.pad(self._examples[:, 1:], (1, 0))
+            if not torch.allclose(self.ends(at_zero, self.level(1).fine), at_zero, atol=0):
+                raise InputError(
+                    f"scheme={self.scheme.name!r} moves a path whose T is 0. With a range for T, "
+                    "each path's time is part of its coefficients, so write the step with "
+                    "sde.drift and sde.diffuse, or leave the scheme out."
+                )
 
-    def _label(self, block: Block, level: Level) -> Tensor:
-        twins, ends = len(self._steppers), block.finish()
-        values = [self.family.payoff(end) for end in ends]
-        label = sum(values[1:twins], values[0]) - sum(values[twins:])
-        # A payoff such as x > 1 would hide a path that blew up.
-        if not sum(end.detach().sum() for end in ends).isfinite():  # type: ignore[union-attr]
-            label = label.masked_fill(~torch.cat(ends, 1).isfinite().all(1), torch.nan)
-        return label / twins
+    def ends(self, lifted: Tensor, grid: Grid) -> Tensor:
+        """Where one plain path from each lifted start ends."""
+        blocks = self._plain.blocks(Level(grid), range(len(lifted)), Stream.PILOT, lifted)
+        return torch.cat([block.ends[0] for block in blocks])
+
+    def on_first_rank(self, work: Callable[[], T]) -> T:
+        """For work that reads the clock as it goes. All ranks get its result, or its failure."""
+        with self.ranks.failing_together((NotFinite, InputError), "the first rank's labels"):
+            result: Any = None if self.ranks.rank else work()
+        return self.ranks.gather(result, "the first rank's labels")[0]
+
+    def _paths(self, count: int, draw: int, *, spare: bool = False) -> range:
+        """Each draw has 2^32 path numbers, and the upper half of them are spare."""
+        first = (draw << 32) + (1 << 31 if spare else 0) + self.ranks.rank * count
+        return range(first, first + count)
+
+    def _sampler(
+        self, scheme: Scheme, read: Reader, compile: bool | None, *, differentiable: bool = False
+    ) -> LevelSampler:
+        setup = replace(self.member, x0=self._examples, runtime=self.runtime.compiling(compile))
+        options = {"antithetic": self._antithetic, "differentiable": differentiable}
+        return LevelSampler(setup, scheme, read, self.seed, **options)  # type: ignore[arg-type]
+
+    @cached_property
+    def _tracked(self) -> LevelSampler:
+        """Its paths keep autograd's graph."""
+        return self._sampler(self._lifted, self._read, False, differentiable=True)
+
+    @cached_property
+    def _tangent(self) -> LevelSampler | None:
+        """Its paths carry their tangents. That only pays where the step is compiled."""
+        is_stateless = self._lifted.init is None
+        if not (
+            is_stateless and self.inputs <= MOST_TANGENT_INPUTS and self._is_fused(self._plain)
+        ):
+            return None
+        sampler = self._sampler(with_tangents(self._lifted), self._read_with_gradient, True)
+        return sampler if self._is_fused(sampler) else None
+
+    def _is_fused(self, sampler: LevelSampler) -> bool:
+        sampler.stepper.cost(self.family.end)  # compiles the step, if it can
+        return sampler.stepper.is_fused
+
+    def _read(self, carry: Carry) -> Tensor:
+        value, unit = self.family.payoff(carry.x), self.sampling.unit
+        value = value if carry.x.requires_grad else value.detach()
+        return value if unit == 1 else value / unit
+
+    def _read_with_gradient(self, carry: Carry) -> Tensor:
+        """The payoff, and then its gradient at the end times the tangents: (paths, 1 + n)."""
+        with torch.enable_grad():
+            end = carry.x.detach().requires_grad_()
+            value = self._read(Carry(end))
+            (slope,) = torch.autograd.grad(value.sum(), end)
+        gradient = sum(slope[:, i, None] * carry.state[:, i] for i in range(self.inputs))
+        return torch.cat([value.detach()[:, None], gradient], dim=1)  # type: ignore[list-item]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kolmoverify.learning.family import mirrored
+from kolmoverify.multilevel import mirrored
 from kolmoverify.problems import Kolmogorov
 from kolmoverify.runtime import Runtime
 from kolmoverify.sde import SDE
@@ -60,5 +60,7 @@ def _member(problem: Kolmogorov, sde: SDE, point: Tensor) -> SDE:
 def _payoff(problem: Kolmogorov, point: Tensor, x: Tensor) -> Tensor:
     names = problem.read_by(problem.payoff)
     named = {name: point[problem.box.names.index(name)].expand(len(x)) for name in names}
+    if problem.payoff_takes_time:
+        named["t"] = point[0].expand(len(x)) if problem.box.has_time else x.new_tensor(problem.T)
     values = torch.as_tensor(problem.payoff(x, **named)).detach().to(x)
     return values.masked_fill(~x.isfinite().all(1), torch.nan)

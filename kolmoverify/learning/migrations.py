@@ -1,5 +1,6 @@
 """Bring the header and the tensors of a stored file from one format version to the next."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -15,6 +16,9 @@ _NUMBER = re.compile(r"(?<![\w.])(?:inf|[\d.]+(?:e[-+]?\d+)?)")
 
 
 def _model_from_1(header: Header, tensors: dict[str, Tensor]) -> Content:
+    is_unknown = math.isinf(header["error"]["high"])
+    reason = "the labels never varied or were not finite" if is_unknown else ""
+    header["error"] |= {"rarest": 1.0, "narrowest": 1.0, "reason": reason}
     return header, tensors
 
 
@@ -29,7 +33,20 @@ def _checkpoint_from_1(header: Header, tensors: dict[str, Tensor]) -> Content:
     if not plan and call["scheme"] != "exact" and not call["levels"]:
         # Release 0.1.0 stored no plan, so it is unknown which levels these sums are of.
         tensors = {name: each for name, each in tensors.items() if not name.startswith("refit.")}
-    return header | {"call": call, "plan": plan}, tensors
+    if call["thesis"] is None:
+        plan |= _sizes_from_1(tensors)
+    return header | {"call": call, "plan": plan | {"unit": 1.0}}, tensors
+
+
+def _sizes_from_1(tensors: dict[str, Tensor]) -> Header:
+    """The part of the default recipe's plan that the tensors' shapes hold."""
+    depths = range(sum(name.startswith("network.layers.") for name in tensors) - 1)
+    hidden = [tensors[f"network.layers.{depth}"] for depth in depths]
+    widths = [hidden[0].shape[1] - 1, *map(len, hidden)]
+    sizes = {"widths": widths, "refits_first_level": widths[0] <= 3}
+    if "refit.mean" in tensors:
+        sizes["refit_points"] = tensors["refit.mean"].shape[1]
+    return sizes
 
 
 def _thesis_from_text(text: str) -> Header | None:

@@ -108,6 +108,9 @@ def _error_header(error: Error) -> Header:
         "bias": _distance_header(error.bias),
         "constant": error.constant,
         "affine": error.affine,
+        "rarest": error.rarest,
+        "narrowest": error.narrowest,
+        "reason": error.reason,
     }
 
 
@@ -120,6 +123,9 @@ def _error(header: Header) -> Error:
         bias=_distance(header["bias"]),
         constant=header["constant"],
         affine=header["affine"],
+        rarest=header["rarest"],
+        narrowest=header["narrowest"],
+        reason=header["reason"],
     )
 
 

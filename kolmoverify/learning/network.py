@@ -28,19 +28,22 @@ class Perceptron(nn.Module):
         shapes = [*itertools.pairwise(widths), (widths[-1] + 2 * skip * widths[0], 1)]
         # The last column of each layer is its bias.
         self.layers = nn.ParameterList(
-            torch.zeros(outputs, inputs + 1, dtype=torch.float32) for inputs, outputs in shapes
+            torch.zeros(outputs, inputs + 1, dtype=torch.float32, device=generator and "cpu")
+            for inputs, outputs in shapes
         )
         for layer in list(self.layers)[:-1] if generator else ():
             layer.data.normal_(std=(2 / (layer.shape[1] + 1)) ** 0.5, generator=generator)
 
     def features(self, z: Tensor) -> Tensor:
+        """What the output layer sees. All is computed in the dtype of z."""
         hidden = z
         for layer in list(self.layers)[:-1]:
+            layer = layer.to(z.dtype)
             hidden = ACTIVATIONS[self.activation](
                 torch.addmm(layer[:, -1], hidden, layer[:, :-1].T)
             )
         return torch.cat([hidden, z, z * z - 1 / 3], dim=1) if self.skip else hidden
 
     def forward(self, z: Tensor) -> Tensor:
-        output = self.layers[-1][0]
+        output = self.layers[-1][0].to(z.dtype)
         return self.features(z) @ output[:-1] + output[-1]

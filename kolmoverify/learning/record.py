@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-FINISHED, NOT_REACHED, INTERRUPTED, FAILED = (
-    "finished",
-    "target not reached",
-    "interrupted",
-    "failed",
-)
+FINISHED = "finished"
+NOT_REACHED = "target not reached"
+NO_BETTER = "no better than a constant"
+ERROR_UNKNOWN = "error unknown"
+INTERRUPTED = "interrupted"
+FAILED = "failed"
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,8 @@ class Soap:
                 gram, factor = self.state[f"{number}.{side}.gram"], gradient.T if side else gradient
                 gram.addmm_(factor, factor.T, beta=MEMORY)
                 if count % REFRESH_STEPS == 0:
-                    basis.copy_(torch.linalg.eigh(gram.double())[1])
+                    # A bad step is only noticed later, and must not fail here first.
+                    basis.copy_(torch.linalg.eigh(gram.double().nan_to_num_())[1])
                 both = both @ basis if side else basis.T @ both
             # The squares lag when the basis turns, so the move is capped at that of a sign step.
             move = (

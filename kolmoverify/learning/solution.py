@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,14 +16,17 @@ from kolmoverify.learning.network import Perceptron
 from kolmoverify.learning.record import Training
 from kolmoverify.problems.kolmogorov import Box
 
-ROWS_AT_ONCE = 2**21  # over the widest layer, so that its activations stay in cache
+BYTES_AT_ONCE = 2**20  # of the widest layer's activations, so that they stay in cache
+LEAST_ROWS = 256  # that share one reading of the weights
+SHORT_TYPES = (torch.float32, torch.float16, torch.bfloat16, np.float32, np.float16)
 
 
 class Solution(nn.Module):
     """Call it on points of shape (n, inputs), in the order of `box.names`.
 
     A tensor gives a tensor, with gradients in the points, and anything else a NumPy array. The
-    networks run in float32. Scaling to and from them is in float64, so any units are safe.
+    networks run in float64, so that finite differences work, unless the points are in a shorter
+    type. Scaling to and from them is always in float64, so any units are safe.
     """
 
     error: Error
@@ -47,17 +51,20 @@ class Solution(nn.Module):
         # Under vmap there are no values to check.
         if torch.func.debug_unwrap(given, recurse=False) is given:
             self._check(given)
-        values = self.unchecked(given).to(given.device)
+        is_short = getattr(points, "dtype", None) in SHORT_TYPES
+        values = self.unchecked(given, torch.float32 if is_short else torch.float64).to(
+            given.device
+        )
         if not isinstance(points, Tensor):
             return values.numpy()
         return values.to(points.dtype) if points.is_floating_point() else values
 
-    def unchecked(self, points: Tensor) -> Tensor:
-        weights = next(self.parameters())
-        middle, radius = (part.to(weights.device) for part in self.box.centre_and_radius)
+    def unchecked(self, points: Tensor, dtype: torch.dtype) -> Tensor:
+        device = next(self.parameters()).device
+        middle, radius = (part.to(device) for part in self.box.centre_and_radius)
         values = []
-        for rows in points.split(max(1, ROWS_AT_ONCE // self._widest // 8)):
-            z = ((self.box.lift(rows.to(middle)) - middle) / radius).to(weights.dtype)
+        for rows in points.split(max(LEAST_ROWS, BYTES_AT_ONCE // (self._widest * dtype.itemsize))):
+            z = ((self.box.lift(rows.to(middle)) - middle) / radius).to(dtype)
             values.append(sum(network(z).double() for network in self.networks))
         return self.centre + self.spread * torch.cat(values)  # type: ignore[arg-type]
 

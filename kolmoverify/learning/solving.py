@@ -1,29 +1,44 @@
 """`solve`: learn u on a box, within a budget or to a target error."""
 
+import contextlib
 import dataclasses
 import itertools
+import math
 import time
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from kolmoverify import arguments, progress
 from kolmoverify.errors import InputError, NotReachedWarning, TrainingError
+from kolmoverify.learning.budget import Budget, Clock
 from kolmoverify.learning.checkpoints import Call, Checkpoints, open_checkpoints
 from kolmoverify.learning.default import DefaultRecipe
-from kolmoverify.learning.error import require_room_for_the_estimate
 from kolmoverify.learning.labels import Labels, NotFinite
-from kolmoverify.learning.pilot import Plan, make_plan
-from kolmoverify.learning.record import FINISHED, INTERRUPTED, NOT_REACHED
+from kolmoverify.learning.pilot import Pilot
+from kolmoverify.learning.plan import Plan
+from kolmoverify.learning.record import (
+    ERROR_UNKNOWN,
+    FINISHED,
+    INTERRUPTED,
+    NO_BETTER,
+    NOT_REACHED,
+)
+from kolmoverify.learning.sizing import require_room
 from kolmoverify.learning.solution import Solution
 from kolmoverify.learning.thesis import Thesis, ThesisRecipe
-from kolmoverify.learning.training import Budget, Recipe, Run
+from kolmoverify.learning.threads import one_torch_thread
+from kolmoverify.learning.training import Recipe, Trainer
 from kolmoverify.problems import BUILT_IN_PDES, Kolmogorov
 from kolmoverify.runtime import Runtime
 
 RECIPES = ("default", "thesis", "thesis-single-level")
 DEFAULT_SECONDS, SECONDS_FOR_A_TARGET = 30.0, 600.0
-FIRST_TRY_STEPS, MOST_GROWTH = 400, 8
+FIRST_TRY_STEPS, LEAST_GROWTH, MOST_GROWTH = 400, 2, 8
+MARGIN = 1.5  # on the steps and the seconds that the next try is expected to need
+LEAST_TRY_SECONDS = 5.0
 SEED_BITS = 31
 
 
@@ -47,13 +62,15 @@ def solve(
         steps: a number of training steps instead. With a seed, it makes the result repeatable.
         error: a target for the upper end of the RMS error. Ever longer runs are made until it is
             met, within `seconds` (default 600) and `steps`.
+        seed: by default a new one is drawn, or a checkpoint's taken. `record.seed` has it.
         scheme: makes the labels. By default it is the problem's exact sampler, or else Euler.
         levels: the levels' step counts, each dividing the next. By default a pilot picks them.
         recipe: "default", "thesis", "thesis-single-level", or a `Thesis` with other settings.
         checkpoint: a file that is kept up to date. If it exists, the run resumes from it.
 
-    Ctrl-C returns the solution so far, with a warning. A non-finite label or loss raises
-    `TrainingError`, whose `solution` is the last good state.
+    A run that is interrupted, misses its target, cannot tell its error or ends no better than a
+    constant gives a `NotReachedWarning`, and `record.status` says which. A label or loss that is
+    not finite raises `TrainingError`, whose `solution` is the last good state.
     """
     started = time.perf_counter()
     if not isinstance(problem, Kolmogorov):
@@ -69,11 +86,19 @@ def solve(
     name = "thesis" if isinstance(recipe, Thesis) else recipe
     scheme = "euler" if scheme is None and (settings or levels) else scheme
     runtime = Runtime.of(device)
-    require_room_for_the_estimate(len(problem.box.names), runtime.device)
-    with open_checkpoints(checkpoint, runtime) as checkpoints:
+    require_room(len(problem.box.names), runtime.device)
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        # The thesis' networks are large enough to share among threads.
+        one_torch_thread() if settings is None else contextlib.nullcontext(),
+        open_checkpoints(checkpoint, runtime) as checkpoints,
+    ):
         seed = runtime.seed(checkpoints.seed if seed is None else seed, SEED_BITS)
         labels = Labels(problem, scheme, seed, runtime, antithetic=settings is None)
+        labels.require_a_sound_problem()
         call = Call(problem, seed, seconds, steps, error, levels, scheme, settings)
+        runtime.ranks.gather(None, call._replace(problem=None, scheme=labels.scheme_name))  # type: ignore[arg-type]
         checkpoints.belong_to(call)
         best, last = _train(labels, call, name, checkpoints, started)
     return _with_outcome(best, last, error)
@@ -83,68 +108,87 @@ def _train(
     labels: Labels, call: Call, name: str, checkpoints: Checkpoints, started: float
 ) -> tuple[Solution, Solution]:
     """The best solution and the last one."""
-    problem, error, settings = call.problem, call.error, call.thesis
 
-    def plan(budget: Budget) -> Plan:
-        if checkpoints.resumed and checkpoints.resumed.plan:
-            return Plan(**checkpoints.resumed.plan)
-        about = call._replace(problem=None, scheme=labels.scheme_name)  # type: ignore[arg-type]
-        return labels.ranks.gather(make_plan(labels, budget.work, call.levels), about)[0]
-
-    def run(budget: Budget, spent: float, began: float) -> Solution:
+    def run(clock: Clock, spent: float) -> Solution:
+        stored = checkpoints.resumed.plan if checkpoints.resumed else {}
         try:
-            made: Recipe = (
-                ThesisRecipe(labels, settings) if settings else DefaultRecipe(labels, plan(budget))
-            )
+            plan = labels.on_first_rank(lambda: _plan(labels, call, clock, stored))
         except NotFinite as cause:
             raise TrainingError(f"training could not start: {cause}.", None) from None
-        with progress.task(f"Training on {problem.name}") as show:
-            return Run(labels, made, budget, checkpoints, began, spent).train(name, show)
+        labels.sampling = plan.sampling
+        recipe: Recipe = (
+            ThesisRecipe(labels, call.thesis, plan)
+            if call.thesis
+            else DefaultRecipe(labels, plan, clock)
+        )
+        with progress.task(f"Training on {call.problem.name}") as show:
+            return Trainer(labels, recipe, clock, checkpoints, spent).train(name, show)
 
-    limit = Budget(call.seconds, call.steps)
-    budget = _next_try(limit, FIRST_TRY_STEPS, 0.0, 0.0) if error else limit
+    limit, target = Budget(call.seconds, call.steps), call.error
+    budget = _next_try(limit, FIRST_TRY_STEPS, 0.0, 0.0) if target else limit
     spent = 0.0
     if stage := checkpoints.resumed:
         budget, spent = Budget(stage.seconds, stage.steps), stage.spent
-    best = solution = run(budget, spent, started)
-    while error and best.error.high > error and solution.record.status == FINISHED:
+    best = solution = run(Clock(budget, started), spent)
+    while target and best.error.high > target and solution.record.status == FINISHED:
         spent = solution.record.seconds
         took = spent - solution.record.history[0]["seconds"]
-        growth = min(MOST_GROWTH, max(2.0, 1.5 * (solution.error.high / error) ** 2))
-        at_limit = budget.steps in (None, limit.steps) or (
-            limit.seconds and spent + took > limit.seconds
-        )
-        if at_limit:
+        if budget.steps in (None, limit.steps) or spent + took > (limit.seconds or math.inf):
             break
+        # The error falls like the square root of the steps.
+        shortfall = min(MOST_GROWTH, solution.error.high / target)
+        growth = min(MOST_GROWTH, max(LEAST_GROWTH, MARGIN * shortfall**2))
         budget = _next_try(limit, int(growth * solution.record.steps), spent, growth * took)
-        solution = run(budget, spent, time.perf_counter())
+        solution = run(Clock(budget, time.perf_counter()), spent)
         best = min(best, solution, key=lambda each: each.error.high)
     return best, solution
+
+
+def _plan(labels: Labels, call: Call, clock: Clock, stored: dict[str, Any]) -> Plan:
+    """A checkpoint of format 1 holds only part of a plan. A pilot makes the rest."""
+    with contextlib.suppress(KeyError):
+        return Plan.from_header(stored)
+    steps = call.thesis.steps if call.thesis else stored.get("steps", call.levels)
+    made = Pilot(labels, clock, steps, gradients=call.thesis is None).plan()
+    return Plan.from_header(made.header() | stored)
 
 
 def _next_try(limit: Budget, steps: int, spent: float, expected: float) -> Budget:
     """A step count while time allows, and at last all the time that is left."""
     left = None if limit.seconds is None else limit.seconds - spent
-    if left is not None and left < max(1.5 * expected, 5.0):
+    if left is not None and left < max(MARGIN * expected, LEAST_TRY_SECONDS):
         return Budget(left, limit.steps)
-    return Budget(None, min(steps, limit.steps or steps))
+    return Budget(left, min(steps, limit.steps or steps))
 
 
 def _with_outcome(best: Solution, last: Solution, target: float | None) -> Solution:
-    status = last.record.status
-    if status == INTERRUPTED:
-        warnings.warn(
-            f"Training was interrupted, with error {best.error}.", NotReachedWarning, stacklevel=3
-        )
-    elif target and best.error.high > target:
+    error, status, message = best.error, FINISHED, ""
+    if last.record.status == INTERRUPTED:
+        status, message = INTERRUPTED, f"Training was interrupted, with error {error}."
+    elif target and error.high > target:
         status = NOT_REACHED
         message = (
-            f"error={target:g} was not reached: the error is {best.error}. Allow more seconds or "
-            "steps."
+            f"error={target:g} was not reached: the error is {error}. Allow more seconds or steps."
         )
+    elif math.isinf(error.high):
+        status, message = ERROR_UNKNOWN, f"The solution's error is {error}."
+    elif not target and error.estimate >= error.constant:
+        status = NO_BETTER
+        message = (
+            f"The solution is no better than a constant: its error is {error}. "
+            f"{_remedy(best)} If u hardly varies over the box, kv.mlmc gives that constant."
+        )
+    if message:
         warnings.warn(message, NotReachedWarning, stacklevel=3)
     best.record = dataclasses.replace(best.record, status=status, seconds=last.record.seconds)
     return best
+
+
+def _remedy(solution: Solution) -> str:
+    error = solution.error
+    if error.bias.high > error.regression.high:
+        return "Allow more seconds or steps, or choose finer levels or a scheme of higher order."
+    return 'Allow more seconds or steps. For a stiff equation, pass scheme="implicit-euler".'
 
 
 def _checked_levels(levels: Any) -> list[int] | None:

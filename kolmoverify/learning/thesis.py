@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,9 +11,12 @@ from torch import Tensor, nn
 
 from kolmoverify import arguments, memory
 from kolmoverify.errors import InputError
+from kolmoverify.learning.focus import Focus
 from kolmoverify.learning.labels import Labels, NotFinite, Stream
 from kolmoverify.learning.network import Perceptron
-from kolmoverify.learning.pilot import levels_of
+from kolmoverify.learning.plan import Plan
+from kolmoverify.learning.record import Position
+from kolmoverify.multilevel import Level
 
 MAX_WEIGHTS, MAX_LAYERS = 10**9, 1000
 
@@ -73,15 +76,16 @@ class Thesis:
 class ThesisRecipe:
     """Ranks share each batch, and normalise by their own part of it."""
 
-    centre, spread, plan = 0.0, 1.0, None
-
-    def __init__(self, labels: Labels, settings: Thesis) -> None:
-        self.labels, self.settings, self.steps = labels, settings, settings.steps
+    def __init__(self, labels: Labels, settings: Thesis, plan: Plan) -> None:
+        self.labels, self.settings, self.steps, self.plan = labels, settings, settings.steps, plan
+        self.centre, self.spread, self.focus = 0.0, plan.sampling.unit, Focus.none(labels.inputs)
         self.description: dict[str, Any] = {"batches": list(settings.batches)}
-        self._generator = torch.Generator().manual_seed(labels.seed)
+        self._generator = torch.Generator("cpu").manual_seed(labels.seed)
         hidden = [settings.widths] + [settings.correction_widths] * (len(self.steps) - 1)
         self._require_room(hidden)
-        self.levels = nn.ModuleList(map(self._build, hidden)).to(labels.device, torch.float32)
+        with torch.device("cpu"):  # where the generator is, so that a seed means one network
+            self.levels = nn.ModuleList(map(self._build, hidden))
+        self.levels.to(labels.device, torch.float32)
         self.optimiser = torch.optim.Adam(self.levels.parameters(), settings.rate, fused=True)
         for weight in self.levels.parameters():  # up front, so that a checkpoint has a place to go
             zeros = {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
@@ -93,27 +97,38 @@ class ThesisRecipe:
         adam = {f"adam.{i}.{name}": value for i, each in moments for name, value in each.items()}
         return dict(self.levels.state_dict()) | adam
 
-    def step(self, number: int, progress: float) -> None:
-        settings = self.settings
-        with self.labels.ranks.failing_together(NotFinite, f"step {number}"):
-            batches = list(self._batches(number))
+    def restore(self, fill: Callable[[dict[str, Tensor]], Position]) -> Position:
+        return fill(self.state)
+
+    def step(self, number: int, progress: float) -> Tensor:
+        settings, box = self.settings, self.labels.box
         self.optimiser.zero_grad()
-        pairs = zip(self.levels, batches, strict=True)
-        loss = torch.stack(
-            [(network(z) - values).square().mean() for network, (z, values) in pairs]
-        )
+        middle, losses = box.centre_and_radius[0].to(self.labels.device), []
+        for network, (points, values, _) in zip(self.levels, self._batches(number), strict=True):
+            losses.append(
+                (network((box.lift(points) - middle).float()) - values.float()).square().mean()
+            )
+        loss = torch.stack(losses)
         loss.sum().backward()
         loss = loss.detach().sum()
         self.labels.ranks.average(
             [loss, *(w.grad for w in self.levels.parameters() if w.grad is not None)]
         )
-        if not loss.isfinite():
-            raise NotFinite(f"the loss is {loss.item()}: rescale the payoff, or lower the rate")
         nn.utils.clip_grad_value_(self.levels.parameters(), settings.clip)
         self.optimiser.param_groups[0]["lr"] = settings.rate * settings.decay ** (
             number // settings.decay_steps
         )
         self.optimiser.step()
+        return loss[None]
+
+    def pause(self) -> None:
+        """Nothing runs in the background."""
+
+    def explain(self, number: int) -> None:
+        with self.labels.ranks.failing_together(NotFinite, f"step {number}"):
+            for points, values, level in self._batches(number):
+                self.labels.require_finite(values, points, level)
+        raise NotFinite("the loss is not finite: rescale the payoff, or lower the rate")
 
     def networks(self, *, final: bool) -> list[Perceptron]:
         return [self._folded(network) for network in self.levels]
@@ -126,25 +141,26 @@ class ThesisRecipe:
         if weights > MAX_WEIGHTS:
             raise InputError(f"{what} is past the limit: keep to {MAX_WEIGHTS:,}.")
         values = sum(n * (inputs + sum(w)) for n, w in zip(settings.batches, hidden, strict=True))
-        # Weights, gradients, Adam's moments and a checkpoint's copies; then the activations.
-        size = 4 * (10 * weights + 5 * values / self.labels.ranks.count)
+        # Weights, gradients, Adam's moments, the last good state and a checkpoint's copies; then
+        # the activations.
+        size = 4 * (13 * weights + 5 * values / self.labels.ranks.count)
         what = f"{what} and batches={settings.batches}"
         memory.require(what, size, self.labels.device, "choose smaller ones")
 
-    def _batches(self, number: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """The centred points and the labels of each level."""
+    def _batches(self, number: int) -> Iterator[tuple[Tensor, Tensor, Level]]:
+        """The points and the labels of each level."""
         labels, box, generator = self.labels, self.labels.box, self.labels.generator(number + 1)
         # The margin widens x alone, since a time or a parameter may not go past its range.
         margin = torch.zeros_like(box.low)
         margin[labels.family.x] = self.settings.margin
-        for index, level in enumerate(levels_of(self.steps)):
+        for index, level in enumerate(labels.levels(self.steps)):
             size = max(2, -(-self.settings.batches[index] // self.labels.ranks.count))
-            fractions = torch.rand(size, len(margin), dtype=torch.float64, generator=generator)
+            fractions = torch.rand(
+                size, len(margin), dtype=torch.float64, generator=generator, device="cpu"
+            )
             points = (box.at(fractions) + (2 * fractions - 1) * margin).to(labels.device)
             draw = number * len(self.steps) + index
-            values = labels.values(points, level, 1, Stream.TRAINING, draw)
-            labels.require_finite(values, points, level)
-            yield (box.lift(points) - box.centre_and_radius[0].to(points)).float(), values.float()
+            yield points, labels.values(points, level, 1, Stream.TRAINING, draw), level
 
     def _build(self, widths: tuple[int, ...]) -> nn.Sequential:
         sizes, layers = [len(self.labels.box.names), *widths], []

@@ -4,57 +4,60 @@ import contextlib
 import math
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from kolmoverify.errors import TrainingError
+from kolmoverify.learning.budget import ERROR_SHARE, FIT_SHARE, GRACE_SECONDS, Clock
 from kolmoverify.learning.checkpoints import Checkpoints
-from kolmoverify.learning.error import UNKNOWN, Error, error_tally, estimate_error
-from kolmoverify.learning.labels import WORK_PER_SECOND, Labels, NotFinite
+from kolmoverify.learning.error import Error
+from kolmoverify.learning.focus import Focus
+from kolmoverify.learning.labels import Labels, NotFinite
+from kolmoverify.learning.measuring import Measurement
 from kolmoverify.learning.metrics import metrics
 from kolmoverify.learning.network import Perceptron
-from kolmoverify.learning.record import FAILED, FINISHED, INTERRUPTED, Stage, Training
+from kolmoverify.learning.plan import Plan
+from kolmoverify.learning.record import FAILED, FINISHED, INTERRUPTED, Position, Stage, Training
 from kolmoverify.learning.solution import Solution
-from kolmoverify.learning.tallies import ROUND_WORK
 
-SECONDS_PER_STEP = 7e-3  # typical of the default recipe: it only sizes the pilot and the estimate
-FIT_SHARE, ERROR_SHARE = 0.82, 0.16  # of a time budget
 RECORDS, SCORED_POINTS = 24, 256
 CHECKPOINT_SECONDS = 10.0
+CHECKED_STEPS = 32  # losses are read this many at a time, so that a GPU need not wait for the host
 
 
 class Recipe(Protocol):
-    """`state` holds the live tensors, so copying into them restores a checkpoint."""
+    """A solution is `centre` + `spread` times the sum of its networks."""
 
-    steps: Any
-    plan: Any
+    plan: Plan
     centre: float
     spread: float
+    focus: Focus
 
     @property
     def description(self) -> dict[str, Any]: ...
+
     @property
-    def state(self) -> dict[str, Tensor]: ...
-    def step(self, number: int, progress: float) -> float | None: ...
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors."""
+
+    def restore(self, fill: Callable[[dict[str, Tensor]], Position]) -> Position:
+        """Have `fill` overwrite the state, and pass on what it returns."""
+
+    def step(self, number: int, progress: float) -> Tensor | None:
+        """Returns the loss if there is one, unread. It may be followed by an estimate of the
+        first level's mean squared error, over the squared spread."""
+
+    def pause(self) -> None:
+        """End all work in the background."""
+
+    def explain(self, number: int) -> None:
+        """Raise `NotFinite` with the reason why this step's loss is not finite."""
+
     def networks(self, *, final: bool) -> Sequence[Perceptron]: ...
-
-
-@dataclass(frozen=True)
-class Budget:
-    """Training ends at whichever limit comes first."""
-
-    seconds: float | None = None
-    steps: int | None = None
-
-    @property
-    def work(self) -> float:
-        by_steps = math.inf if self.steps is None else self.steps * SECONDS_PER_STEP / FIT_SHARE
-        return WORK_PER_SECOND * min(by_steps, self.seconds or math.inf)
 
 
 @contextlib.contextmanager
@@ -76,38 +79,27 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
         signal.signal(signal.SIGINT, before or signal.SIG_DFL)
 
 
-class Run:
-    """One recipe on one budget. `started` is when its pilot began, and `spent` the seconds of any
-    runs before it."""
+class Trainer:
+    """One recipe on one clock's budget. `spent` is the seconds of any runs before it."""
 
     def __init__(
-        self,
-        labels: Labels,
-        recipe: Recipe,
-        budget: Budget,
-        checkpoints: Checkpoints,
-        started: float,
-        spent: float = 0.0,
+        self, labels: Labels, recipe: Recipe, clock: Clock, checkpoints: Checkpoints, spent: float
     ) -> None:
-        self.labels, self.recipe, self.budget = labels, recipe, budget
+        self.labels, self.recipe, self._clock = labels, recipe, clock
         self._checkpoints, self._spent = checkpoints, spent
-        self.position = checkpoints.restore(recipe.state)
-        resumed = self.position.seconds
-        self._origin = time.perf_counter() - resumed if resumed else started
+        self.position = recipe.restore(checkpoints.restore)
+        if self.position.seconds:
+            clock.set(self.position.seconds)
         self.elapsed, self._interrupted, self._asked = 0.0, False, threading.Event()
+        self._unread: dict[int, Tensor] = {}  # by the step
         self._estimates: list[float] = []
-        oracle = labels.problem.oracle
-        self._scored = labels.box.sample(SCORED_POINTS, seed=1).to(labels.device)
-        self._true = (
-            None if oracle is None else torch.as_tensor(oracle(self._scored.cpu())).to(self._scored)
-        )
-
-    def _tick(self) -> float:
-        """Read the clock and any Ctrl-C. All ranks take the latest, and so decide alike."""
-        own = [time.perf_counter() - self._origin, float(self._asked.is_set())]
-        self.elapsed, interrupted = self.labels.ranks.largest(own)
-        self._interrupted = bool(interrupted)
-        return self.elapsed
+        self._good_state = {name: tensor.detach().clone() for name, tensor in recipe.state.items()}
+        self._good_position = replace(self.position)
+        self._scored = self._true = None
+        if (oracle := labels.problem.oracle) is not None:
+            points = labels.box.sample(SCORED_POINTS, seed=1)
+            self._scored = points.to(labels.device)
+            self._true = torch.as_tensor(oracle(points)).to(self._scored)
 
     def train(self, name: str, show: Callable[[float], None]) -> Solution:
         try:
@@ -116,55 +108,94 @@ class Run:
                 self._save()
                 solution, fitted = self._solution(final=not self._interrupted), self._tick()
                 self._record(solution)
-                solution.error = self._estimate_error(solution, show)
+                solution.error = self._measure(solution, show)
         except NotFinite as cause:
+            failed_at = self.position.step
+            self.position = self.recipe.restore(self._go_back)
             self._save()
             solution = self._solution(final=False)
-            solution.error = UNKNOWN
+            solution.error = Error.unknown("the labels or the loss were not finite")
             solution.record = self._training(name, FAILED, self.elapsed)
             raise TrainingError(
-                f"training stopped at step {self.position.step}: {cause}.", solution
+                f"training stopped at step {failed_at}: {cause}.", solution
             ) from None
-        solution.record = self._training(
-            name, INTERRUPTED if self._interrupted else FINISHED, fitted
-        )
+        status = INTERRUPTED if self._interrupted else FINISHED
+        solution.record = self._training(name, status, fitted)
         return solution
 
-    def _fit(self, show: Callable[[float], None]) -> None:
-        position, (seconds, steps) = self.position, (self.budget.seconds, self.budget.steps)
-        first_second, first_progress, saved = self._tick(), position.progress, self.elapsed
-        while position.progress < 1 and not self._interrupted:
-            if position.progress >= len(position.history) / RECORDS:
-                self._record(self._solution(final=False))
-            if self.elapsed - saved >= CHECKPOINT_SECONDS:
-                self._save()
-                saved = self.elapsed
-            estimate = self.recipe.step(position.step, position.progress)
-            self._estimates += [] if estimate is None else [estimate]
-            position.step += 1
-            self._tick()
-            shares = [position.step / steps] if steps else []
-            if seconds:
-                # The pilot and the compiling come out of the fit's share.
-                share = (self.elapsed - first_second) / max(
-                    FIT_SHARE * seconds - first_second, 1e-9
-                )
-                shares.append(first_progress + (1 - first_progress) * share)
-            position.progress = max(shares)
-            show(FIT_SHARE * min(1.0, position.progress))
+    def _tick(self) -> float:
+        """Read the clock and any Ctrl-C. All ranks take the latest, and so decide alike."""
+        own = [self._clock.elapsed, float(self._asked.is_set())]
+        self.elapsed, interrupted = self.labels.ranks.largest(own)
+        self._interrupted = bool(interrupted)
+        return self.elapsed
 
-    def _estimate_error(self, solution: Solution, show: Callable[[float], None]) -> Error:
-        tally, began = error_tally(self.labels, self.recipe.steps), self.elapsed
-        work = ERROR_SHARE * self.budget.work
-        per_round, done = min(ROUND_WORK, work / 4 / len(tally.levels)), 0.0
-        while not tally.is_complete or (done < 1 and not self._interrupted):
-            tally.refine(per_round)
-            seconds = ERROR_SHARE * (self.budget.seconds or math.inf)
-            done = max(
-                (self._tick() - began) / seconds, tally.work / work * bool(self.budget.steps)
-            )
+    def _fit(self, show: Callable[[float], None]) -> None:
+        position, budget = self.position, self._clock.budget
+        first_second, first_progress, saved = self._tick(), position.progress, self.elapsed
+        with contextlib.ExitStack() as ending:
+            ending.callback(self.recipe.pause)
+            while position.progress < 1 and not self._interrupted:
+                records = position.progress >= len(position.history) / RECORDS
+                saves = self.elapsed - saved >= CHECKPOINT_SECONDS
+                if records or saves or len(self._unread) >= CHECKED_STEPS:
+                    self._check_the_losses()
+                if records:
+                    self._record(None if self._true is None else self._solution(final=False))
+                if saves:
+                    self._save()
+                    saved = self.elapsed
+                if (report := self.recipe.step(position.step, position.progress)) is not None:
+                    self._unread[position.step] = report
+                position.step += 1
+                self._tick()
+                shares = [position.step / budget.steps] if budget.steps else []
+                if budget.seconds:
+                    # The pilot and the compiling come out of the fit's share.
+                    left = FIT_SHARE * budget.seconds - first_second
+                    share = (self.elapsed - first_second) / left if left > 0 else 1.0
+                    shares.append(first_progress + (1 - first_progress) * share)
+                position.progress = min(1.0, max(shares))
+                show(FIT_SHARE * position.progress)
+            self._check_the_losses()
+
+    def _check_the_losses(self) -> None:
+        """If all since the last check are finite, this is the new last good state."""
+        unread, self._unread = self._unread, {}
+        rows = torch.stack(list(unread.values())).tolist() if unread else []
+        for step, (loss, *estimate) in zip(unread, rows, strict=True):
+            if not math.isfinite(loss):
+                self.position.step = step
+                self.recipe.pause()
+                self.recipe.explain(step)
+            self._estimates += estimate
+        for name, tensor in self.recipe.state.items():
+            self._good_state[name].copy_(tensor.detach())
+        self._good_position = replace(self.position)
+
+    def _go_back(self, state: dict[str, Tensor]) -> Position:
+        for name, tensor in state.items():
+            tensor.detach().copy_(self._good_state[name])
+        return self._good_position
+
+    def _measure(self, solution: Solution, show: Callable[[float], None]) -> Error:
+        plan, clock, began = self.recipe.plan, self._clock, self.elapsed
+        if plan.check.doubt:
+            return Error.unknown(plan.check.doubt)
+        measurement = Measurement(
+            self.labels, plan, solution, self.recipe.focus, lambda: clock.is_nearly_over
+        )
+        # The share of the budget, or what is left of it after a late start.
+        seconds, done = min(ERROR_SHARE * clock.limit, max(clock.limit - began, 1e-9)), 0.0
+        while not measurement.tally.is_complete or (done < 1 and not self._interrupted):
+            if self._tick() > clock.limit + GRACE_SECONDS:
+                return Error.unknown("no time was left to measure it: allow more seconds")
+            measurement.refine(done)
+            done = (self._tick() - began) / seconds
+            if clock.budget.steps:
+                done = max(done, measurement.share_done)
             show(FIT_SHARE + (1 - FIT_SHARE) * min(1.0, done))
-        return self.labels.ranks.on_first(lambda: estimate_error(solution.unchecked, tally))
+        return self.labels.ranks.on_first(measurement.error)
 
     def _solution(self, *, final: bool) -> Solution:
         recipe = self.recipe
@@ -172,34 +203,38 @@ class Run:
         self.labels.ranks.copy_from(0, recipe.state.values())
         return Solution(self.labels.box, recipe.networks(final=final), recipe.centre, recipe.spread)
 
-    def _record(self, solution: Solution) -> None:
+    def _record(self, solution: Solution | None) -> None:
         row = {"step": self.position.step, "seconds": self._spent + self.elapsed}
         if recent := self._estimates[len(self._estimates) // 2 :]:
-            row["first_level_mse"] = sum(recent) / len(recent)
-        if self._true is not None:
-            row |= metrics(solution.unchecked(self._scored), self._true)
+            spread = self.recipe.spread  # whose square may overflow, where ** would raise
+            row["first_level_mse"] = sum(recent) / len(recent) * spread * spread
+        if solution is not None and self._scored is not None and self._true is not None:
+            row |= metrics(solution.unchecked(self._scored, torch.float32), self._true)
         self.position.history.append(row)
         self._estimates.clear()
 
     def _save(self) -> None:
-        self.position.seconds = self.elapsed
-        plan, budget = asdict(self.recipe.plan) if self.recipe.plan else {}, self.budget
+        self.position.seconds, budget = self.elapsed, self._clock.budget
+        plan = self.recipe.plan.header()
         stage = Stage(plan, budget.seconds, budget.steps, self._spent, self.position)
         self._checkpoints.save(stage, self.recipe.state)
 
     def _training(self, name: str, status: str, fitted: float) -> Training:
-        labels, position = self.labels, self.position
+        labels, position, details = self.labels, self.position, dict(self.recipe.description)
+        if self.recipe.plan.sampling.tilt is not None:
+            details["rare outcomes"] = "weighted"
+        if labels.ranks.count > 1:
+            details["ranks"] = labels.ranks.count
         return Training(
             problem=labels.problem.name,
             recipe=name,
             scheme=labels.scheme_name,
             seed=labels.seed,
             status=status,
-            levels=list(self.recipe.steps),
+            levels=list(self.recipe.plan.steps),
             steps=position.step,
             seconds=self._spent + self._tick(),
             error_seconds=self.elapsed - fitted,
-            details=self.recipe.description
-            | ({"ranks": self.labels.ranks.count} if self.labels.ranks.count > 1 else {}),
+            details=details,
             history=position.history,
         )

@@ -7,7 +7,7 @@ serve are mixed with the plain law (Hesterberg's defensive mixture, 1995).
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch import Tensor
 from kolmoverify.multilevel.leads import distinct, new_leads, refined
 from kolmoverify.multilevel.levels import Level
 from kolmoverify.multilevel.outcomes import UNSEEN, Outcomes, effective_count
-from kolmoverify.multilevel.sampler import LevelSampler
+from kolmoverify.multilevel.sampler import LevelSampler, Samples
 from kolmoverify.multilevel.tilts import Tilt
 from kolmoverify.multilevel.trial_tilts import COMPONENTS_PER_LEAD, VERY_WIDE, TrialTilts
 
@@ -55,6 +55,8 @@ class Tails:
     too_coarse: bool
     paths: int
     plain_paths: int
+    gain: float
+    """The payoff's variance on plain paths, over that under the tilt."""
 
 
 def rarest(plain_paths: float) -> float:
@@ -69,17 +71,21 @@ def search_tails(
     stream: int,
     starts: Tensor | None = None,
     most_paths: int = MOST_PATHS,
+    usual_payoffs: Tensor | None = None,
 ) -> Tails:
     """Look for rare outcomes that add more than `tolerance` to the mean of the payoff.
 
     The tilt serves each level whose grids refine this one's coarser grid. Paths take the rows of
-    `starts` in turn. Of a payoff with several columns, the first is searched. Every rank runs all
-    the paths, and finds the same.
+    `starts` in turn, and `usual_payoffs` has a number to subtract for each, so that their spread
+    hides no tail. Of a payoff with several columns, the first is searched. Every rank that calls
+    this runs all the paths, and finds the same.
     """
     first = (
         FIRST_PATHS if sampler.setup.sde.structure.noise_dim <= MANY_NOISES else FIRST_PATHS // 2
     )
-    search = _Search(sampler, level, tolerance, stream, starts, min(first, most_paths))
+    search = _Search(
+        sampler, level, tolerance, stream, starts, usual_payoffs, min(first, most_paths)
+    )
     while not search.is_plain and search.can_double(most_paths):
         leads, are_new = search.next_leads()
         if search.is_settled and not are_new:
@@ -99,10 +105,11 @@ class _Search:
         tolerance: float,
         stream: int,
         starts: Tensor | None,
+        usual_payoffs: Tensor | None,
         paths: int,
     ) -> None:
         self.sampler, self.level, self.tolerance = sampler, level, tolerance
-        self.stream, self.starts = stream, starts
+        self.stream, self.starts, self.usual_payoffs = stream, starts, usual_payoffs
         self.trials = trials = TrialTilts(level.grids[-1], sampler.setup.sde.structure.noise_dim)
         self.survey = trials.survey()
         self.opening = Tilt.mixing(
@@ -169,13 +176,18 @@ class _Search:
             too_coarse=self.outcomes.is_too_coarse(self.discovered, self.tolerance),
             paths=self.paths.stop,
             plain_paths=self.plain_paths,
+            gain=1.0 if tilt is None else _gain(tilt, self.outcomes),
         )
 
     def _draw(self, centre: float | None) -> tuple[Outcomes, float]:
         starts, paths = self.starts, self.paths
         if starts is not None:
-            starts = starts[torch.arange(paths.start, paths.stop) % len(starts)]
+            starts = starts[
+                torch.arange(paths.start, paths.stop, device=starts.device) % len(starts)
+            ]
         blocks = self.sampler.blocks(self.level, paths, self.stream, starts, self.tilt)
+        if self.usual_payoffs is not None:
+            blocks = (_less(samples, self.usual_payoffs) for samples in blocks)
         return Outcomes.of(blocks, self.tilt, centre)
 
     def _judge(self) -> None:
@@ -208,6 +220,20 @@ class _Search:
             shares = shares / shares.sum()
         shares = (shares + _among_alike(tilt, shares)) / 2
         return tilt.with_shares(shares.masked_fill(shares < LEAST_SHARE * shares.max(), 0.0))
+
+
+def _less(samples: Samples, usual_payoffs: Tensor) -> Samples:
+    rows = torch.arange(samples.paths.start, samples.paths.stop, device=usual_payoffs.device)
+    usual = usual_payoffs[rows % len(usual_payoffs)]
+    coarse = None if samples.coarse is None else samples.coarse - usual
+    return replace(samples, fine=samples.fine - usual, coarse=coarse)
+
+
+def _gain(tilt: Tilt, outcomes: Outcomes) -> float:
+    sizes = torch.maximum(outcomes.fine.abs(), outcomes.coarse.abs())
+    parts = outcomes.chances * (sizes / sizes.max()) ** 2
+    weights = 1 / (tilt.log_ratios(outcomes.modes).exp() @ tilt.shares)
+    return float(parts.sum() / (parts @ weights))
 
 
 def _among_alike(tilt: Tilt, shares: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from kolmoverify import arguments
 from kolmoverify.errors import InputError
 from kolmoverify.sde import SDE, require_sde
+from kolmoverify.simulation.functionals import takes_time
 
 MAX_INPUTS = 10_000
 
@@ -30,9 +31,16 @@ class Box:
         return low + fractions.double() * (high - low)
 
     def sample(self, count: int, seed: int = 0) -> Tensor:
-        """Uniform points, spread evenly: a scrambled Sobol sequence."""
-        engine = torch.quasirandom.SobolEngine(len(self.names), scramble=True, seed=seed)
-        return self.at(engine.draw(count, dtype=torch.float64) + 2.0**-31)
+        """Uniform points on the CPU, spread evenly."""
+        return self.at(self.fractions(count, seed))
+
+    def fractions(self, count: int, seed: int = 0) -> Tensor:
+        """The same points in the unit cube: a scrambled Sobol sequence, moved off the faces."""
+        with torch.device("cpu"):
+            engine = torch.quasirandom.SobolEngine(
+                len(self.names), scramble=True, seed=seed % 2**32
+            )
+            return engine.draw(count, dtype=torch.float64) + 2.0 ** -(engine.MAXBIT + 1)
 
     def lift(self, points: Tensor) -> Tensor:
         """With sqrt(t) for t: near t = 0, u changes like that."""
@@ -50,6 +58,8 @@ class Kolmogorov:
     """u(T, x) = E payoff(X_T) for X_0 = x, to be learned for x between `low` and `high`.
 
     Args:
+        payoff: x -> (paths,). If it also names `t`, it gets the end time: with shape (paths,) for
+            a range of T, and otherwise zero-dimensional.
         low, high: numbers, or one for each coordinate.
         T: a time, or a range (first, last) that makes the time an input.
         parameters: ranges of further inputs, by name. The drift, the diffusion and the payoff get
@@ -108,6 +118,10 @@ class Kolmogorov:
                 raise InputError(f"the range of {name} is {span.tolist()}: pass low < high.")
         low, high = torch.stack(list(ranges.values())).T.contiguous()
         object.__setattr__(self, "box", Box(tuple(ranges), low, high, bool(time.ndim)))
+
+    @property
+    def payoff_takes_time(self) -> bool:
+        return takes_time(self.payoff)
 
     def read_by(self, function: Callable[..., Any]) -> list[str]:
         """The parameters that a function takes."""

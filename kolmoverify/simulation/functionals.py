@@ -55,15 +55,18 @@ class Observed:
 PathPayoff: TypeAlias = PathFunctional | Observed
 
 
-def given_time(payoff: Callable[..., Any], leading: int = 1) -> Callable[..., Any]:
-    """The payoff as a function of its `leading` arguments and of `t`, whether it names t or not."""
+def takes_time(payoff: Callable[..., Any], leading: int = 1) -> bool:
+    """Whether the payoff names `t`, without a default, after its `leading` arguments."""
     try:
         parameters = inspect.signature(getattr(payoff, "forward", payoff)).parameters
     except ValueError:  # as for torch's own functions, which take no time
-        return lambda *states, t: payoff(*states)
-    if "t" in list(parameters)[leading:] and parameters["t"].default is inspect.Parameter.empty:
-        return payoff
-    return lambda *states, t: payoff(*states)
+        return False
+    return "t" in list(parameters)[leading:] and parameters["t"].default is inspect.Parameter.empty
+
+
+def given_time(payoff: Callable[..., Any], leading: int = 1) -> Callable[..., Any]:
+    """The payoff as a function of its `leading` arguments and of `t`, whether it names t or not."""
+    return payoff if takes_time(payoff, leading) else lambda *states, t: payoff(*states)
 
 
 def observed(dates: Any, payoff: Callable[..., Tensor]) -> Observed:

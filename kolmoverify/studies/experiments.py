@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kolmoverify.evidence import Basis, Finding, Judgement
 from kolmoverify.learning import Thesis, metrics
-from kolmoverify.learning.pilot import levels_of
+from kolmoverify.learning.labels import step_pairs
 from kolmoverify.problems import Kolmogorov, pdes
 from kolmoverify.studies import toy
 from kolmoverify.studies.comparing import bounded, equals, settled
@@ -22,8 +22,8 @@ EXAMPLES = Basis.EXAMPLES
 def _error_of_one_step(recipe: Thesis) -> float:
     """The mean squared error of one step's labels, averaged as for a single point."""
     variances = [
-        toy.level_variance(*level) if level.coarse else toy.label_variance(level.steps)
-        for level in levels_of(recipe.steps)
+        toy.level_variance(fine, coarse) if coarse else toy.label_variance(fine)
+        for fine, coarse in step_pairs(recipe.steps)
     ]
     bias = toy.mean((toy.solution(recipe.steps[-1]) - toy.solution()) ** 2)
     return bias + sum(

@@ -10,8 +10,11 @@ from torch.special import ndtr
 
 import kolmoverify as kv
 from kolmoverify.learning import metrics, training
+from kolmoverify.learning.budget import Budget, Clock
 from kolmoverify.learning.gradient_check import why_gradients_fail
-from kolmoverify.learning.labels import Labels, Level, Stream
+from kolmoverify.learning.labels import Labels, Stream
+from kolmoverify.learning.pilot import Pilot
+from kolmoverify.learning.sizing import Means
 from kolmoverify.learning.tallies import Tally
 from kolmoverify.learning.thesis import ThesisRecipe
 from kolmoverify.problems import BUILT_IN_PDES
@@ -35,7 +38,10 @@ def test_oracles_agree_with_simulation(name, seed):
     problem = BUILT_IN_PDES[name]()
     labels = Labels(problem, None, seed, CPU)
     tally = Tally(
-        labels, problem.box.sample(8, seed), [Level(1 if labels.is_exact else 512)], Stream.ERROR
+        labels,
+        problem.box.sample(8, seed),
+        [labels.level(1 if labels.is_exact else 512)],
+        Stream.ERROR,
     )
     tally.add(0, 1e8)
 
@@ -84,7 +90,8 @@ GRADIENTS = {
 @pytest.mark.parametrize("case", GRADIENTS)
 def test_gradient_labels_are_used_only_where_they_are_right(case, seed):
     problem, words = GRADIENTS[case]
-    reason = why_gradients_fail(Labels(problem, None, seed, CPU), 2, 1e9)
+    labels = Labels(problem, None, seed, CPU)
+    reason = why_gradients_fail(labels, labels.level(2), Means(5e10, math.inf, 1), lambda: False)
     assert words in reason if words else not reason
 
 
@@ -145,9 +152,9 @@ def test_corrections_remove_the_bias_of_the_first_level(seed):
 
 
 def test_an_outcome_too_rare_to_see_leaves_the_error_unknown(seed):
-    assert (
-        kv.solve(brownian(lambda x: 1e9 * (x[:, 0] > 8)), steps=5, seed=seed).error.high == math.inf
-    )
+    with pytest.warns(kv.NotReachedWarning, match="never varied"):
+        solution = kv.solve(brownian(lambda x: 1e9 * (x[:, 0] > 80)), steps=5, seed=seed)
+    assert (solution.error.high, solution.record.status) == (math.inf, "error unknown")
 
 
 @pytest.fixture(scope="module")
@@ -162,7 +169,8 @@ def test_it_is_a_module_with_gradients(solution):
     torch.testing.assert_close(torch.autograd.grad(values.sum(), x)[0], expected, atol=0.05, rtol=0)
     by_func = torch.func.vmap(torch.func.grad(lambda point: solution(point[None])[0]))(x.detach())
     torch.testing.assert_close(by_func, expected, atol=0.05, rtol=0)
-    np.testing.assert_allclose(solution(x.tolist()), values.detach(), rtol=1e-6)
+    # The list is computed in float64, and the tensor as a float32 sum of terms near 1.
+    np.testing.assert_allclose(solution(x.tolist()), values.detach(), atol=1e-5)
 
 
 def test_bad_points_are_named(solution):
@@ -200,14 +208,14 @@ def test_an_interrupted_run_resumes_to_the_same_result(
     recipe, at_step, tmp_path, monkeypatch, seed
 ):
     problem, options = brownian(wavy), {"steps": 60, "seed": seed, "recipe": recipe}
-    fit = training.Run._fit
+    fit = training.Trainer._fit
 
     def interrupted(run, show):
         last = at_step - 1  # the step in progress is finished first
         fit(run, lambda share: run.position.step == last and os.kill(os.getpid(), signal.SIGINT))
 
     with monkeypatch.context() as patch:
-        patch.setattr(training.Run, "_fit", interrupted)
+        patch.setattr(training.Trainer, "_fit", interrupted)
         with pytest.warns(kv.NotReachedWarning, match="interrupted"):
             partial = kv.solve(problem, checkpoint=tmp_path / "run", **options)
     assert (partial.record.status, partial.record.steps) == ("interrupted", at_step)
@@ -243,11 +251,17 @@ def test_a_late_nan_stops_training_and_keeps_the_last_good_state(seed, tmp_path,
     assert (tmp_path / "run").exists()
 
 
+def thesis_recipe(settings, seed):
+    labels = Labels(BUILT_IN_PDES["toy"](), "euler", seed, CPU, antithetic=False)
+    pilot = Pilot(labels, Clock(Budget(steps=1), 0.0), settings.steps, gradients=False)
+    return ThesisRecipe(labels, settings, pilot.plan())
+
+
 def test_the_thesis_recipe_has_its_published_sizes():
     toy, rainbow = kv.Thesis.for_inputs(1), kv.Thesis.for_inputs(20)
     assert toy.normals_per_step == toy.single_level().normals_per_step == 786_432
     assert rainbow.single_level().batches == (768,)
-    recipe = ThesisRecipe(Labels(BUILT_IN_PDES["toy"](), "euler", 0, CPU), toy)
+    recipe = thesis_recipe(toy, 0)
     sizes = [
         sum(p.numel() for p in network.parameters()) for network in recipe.networks(final=True)
     ]
@@ -256,7 +270,7 @@ def test_the_thesis_recipe_has_its_published_sizes():
 
 def test_folding_batch_normalisation_keeps_the_function(seed):
     problem = BUILT_IN_PDES["toy"]()
-    recipe = ThesisRecipe(Labels(problem, "euler", seed, CPU, antithetic=False), SMALL_THESIS)
+    recipe = thesis_recipe(SMALL_THESIS, seed)
     for number in range(30):
         recipe.step(number, 0.0)
     points = problem.box.sample(20)
