@@ -42,7 +42,15 @@ WIDEST_UNSCALED = 1e30  # variances are squared again, and must stay far within 
 DRAWS_PER_TALLY = 2**12
 USUAL_SAMPLES = 5
 NOT_SEARCHED = Tails(
-    None, 0.0, 0, unbounded=False, too_coarse=False, paths=0, plain_paths=0, gain=1.0
+    tilt=None,
+    centre=0.0,
+    unweighed=0.0,
+    least_paths=0,
+    unbounded=False,
+    too_coarse=False,
+    paths=0,
+    plain_paths=0,
+    gain=1.0,
 )
 
 
