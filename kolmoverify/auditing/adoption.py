@@ -1,8 +1,9 @@
 """What else decides whether to adopt a scheme. These inform, unless the scheme claims them."""
 
+import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,17 +12,64 @@ import torch
 from torch import Tensor
 
 from kolmoverify import problems
-from kolmoverify.auditing.convergence import Bench, Convergence
+from kolmoverify.auditing.budget import Budget, Price
+from kolmoverify.auditing.convergence import DIFFERENCES, ERRORS, Bench, Convergence
 from kolmoverify.auditing.pilot import ladder
-from kolmoverify.auditing.trial import Trial
+from kolmoverify.auditing.stability import mean_square_stability
+from kolmoverify.auditing.trial import WEAK, Trial
 from kolmoverify.errors import InputError
-from kolmoverify.evidence import Finding, Moments, Plot, Role, Series, Verdict
+from kolmoverify.evidence import GROUPS, Finding, Moments, Plot, Role, Verdict
 from kolmoverify.problems import Problem
 from kolmoverify.schemes import BUILT_IN, Scheme
 from kolmoverify.simulation import Sweep, Track
 
 PATHS = 4096
 PEERS = ("euler", "milstein", "sriw1")
+CALLS_PER_NOTE = 512  # of the step, at most
+TIMING_SECONDS = 0.02  # for each run of the work-and-precision plot
+RIVAL_SECONDS = 1.0  # a rival that would take longer is left out
+_AXES = {ERRORS: "error", DIFFERENCES: "difference between h and h/2"}
+
+
+def findings(
+    scheme: Scheme, trials: Sequence[Trial], seed: int, budget: Budget, *, notes: bool
+) -> Iterator[Finding]:
+    """A claim of positivity is always judged. The notes are made while there is time."""
+    notes = notes and not scheme.path_by_path
+    multiplicative = scheme.classes != ("additive",)
+    wild = [replace(problems.gbm(0.0, 1.5), name="GBM with volatility 1.5"), problems.cir()]
+    near_zero = [trial.case.problem for trial in trials] if scheme.models else wild
+    if scheme.positive:
+        yield positivity(scheme, near_zero, seed)
+    if not notes:
+        return
+
+    with_paths = [trial for trial in trials if trial.case.needs_paths] or [trials[0]]
+    typical = next((trial for trial in with_paths if trial.case.is_own), with_paths[0])
+    planned: list[Callable[[], Finding]] = []
+    if multiplicative and not scheme.positive:
+        planned.append(lambda: positivity(scheme, near_zero, seed))
+    with_payoff = [t for t in trials if t.case.is_own and t.case.problem.payoff]
+    planned += [functools.partial(payoff_error, trial) for trial in with_payoff]
+    if not scheme.models:
+        planned += [lambda: mean_square_stability(scheme), lambda: superlinear_drift(scheme, seed)]
+        if multiplicative:
+            planned.append(lambda: square_root_models(scheme, seed))
+    planned += [
+        lambda: single_precision(scheme, typical.case.problem, seed),
+        lambda: level_variances(with_paths),
+        lambda: work_precision(typical, seed),
+    ]
+
+    setup = typical.bench.setup
+    work = Price.of([(typical.bench.stepper, CALLS_PER_NOTE)], setup.T - setup.t0).for_paths(64)
+    for done, note in enumerate(planned):
+        if not budget.on_time(work):
+            reason = f"{len(planned) - done} notes are left out. {budget.remedy}"
+            yield Finding("other notes", "Other notes", None, reason, Role.NOT_RUN)
+            return
+        yield note()
+        budget.tick()
 
 
 def _states(
@@ -83,7 +131,7 @@ def square_root_models(scheme: Scheme, seed: int) -> Finding:
         run = Convergence(Bench(problems.heston(), scheme), ladder(8, 4), seed, truth=False).add(
             PATHS // 8
         )
-        fit = run.strong("differences").fit()
+        fit = run.strong(DIFFERENCES).fit()
         lines.append(
             f"On Heston's model the strong slope is {f'{fit.slope:.2f}' if fit else 'unresolved'}."
         )
@@ -105,8 +153,9 @@ def single_precision(scheme: Scheme, problem: Problem, seed: int) -> Finding:
 
 
 def level_variances(trials: Sequence[Trial]) -> Finding:
-    fits = [(t.paths.level_differences().fit(), t.name) for t in trials]
-    betas = {problem: 2 * fit.slope for fit, problem in fits if fit}
+    curves = {trial.name: trial.paths.level_differences() for trial in trials}
+    fits = {problem: curve.fit() for problem, curve in curves.items() if curve}
+    betas = {problem: 2 * fit.slope for problem, fit in fits.items() if fit}
     name, statement = "level variances", "Variances of MLMC levels"
     if not betas:
         return _note(
@@ -133,13 +182,17 @@ def level_variances(trials: Sequence[Trial]) -> Finding:
 def work_precision(trial: Trial, seed: int) -> Finding:
     """Times are those of this machine, and differ from run to run."""
     problem, series, speeds = trial.case.problem, [], {}
+    quantity = ERRORS if problem.exact else DIFFERENCES
+    steps = ladder(trial.paths.pilot.first // 2, 6)
     rivals = [BUILT_IN[name] for name in PEERS if name != trial.scheme.name]
     for scheme in (trial.scheme, *(rival for rival in rivals if rival.covers(trial.classes))):
         compiling = trial.bench.setup.runtime.compiling(True)
         bench = trial.bench if scheme is trial.scheme else Bench(problem, scheme, compiling)
-        steps = ladder(4, 6)
-        errors = Convergence(bench, steps, seed, truth=bool(problem.exact)).add(PATHS // 8)
-        curve = errors.strong("errors" if problem.exact else "differences").series(scheme.name)
+        run = Convergence(bench, steps, seed, truth=quantity == ERRORS)
+        if scheme is not trial.scheme and run.price.per_path * GROUPS > RIVAL_SECONDS:
+            continue
+        run.add(run.price.paths_within(TIMING_SECONDS, GROUPS, PATHS // 8))
+        curve = run.strong(quantity).series(scheme.name)
         speeds[scheme.name] = _seconds_per_step(bench)
         cost = tuple(1e6 * speeds[scheme.name] * count for count in steps[: len(curve.y)])
         series.append(replace(curve, x=cost))
@@ -149,7 +202,7 @@ def work_precision(trial: Trial, seed: int) -> Finding:
     plot = Plot(
         f"Work and precision on {problem.name}",
         "microseconds per path",
-        "strong error",
+        f"RMS {_AXES[quantity]}",
         tuple(series),
     )
     return _note("work and precision", "Work and precision", f"{reason}.", plots=(plot,))
@@ -157,31 +210,30 @@ def work_precision(trial: Trial, seed: int) -> Finding:
 
 def _seconds_per_step(bench: Bench) -> float:
     steps, setup, seconds = 32, bench.setup, []
+    price = Price.of([(bench.stepper, steps)], setup.T - setup.t0)
+    paths = price.paths_within(TIMING_SECONDS, GROUPS, 2 * PATHS)
     for _ in range(3):
         started = time.perf_counter()
         for block in Sweep([Track(bench.stepper, steps)], setup.x0, setup.T, 0).blocks(
-            range(2 * PATHS)
+            range(paths)
         ):
             block.finish()
         seconds.append(time.perf_counter() - started)
-    return min(seconds) / (steps * 2 * PATHS)
+    return min(seconds) / (steps * paths)
 
 
 def payoff_error(trial: Trial) -> Finding:
-    curve = trial.paths.payoff_errors()
+    name, statement = f"payoff: {trial.name}", f"Weak error of the payoff on {trial.name}"
+    if (found := trial.paths.payoff_errors()) is None:
+        return _note(name, statement, "The budget ran out before it: pass more seconds=.")
+    curve, quantity = found
     fit, error = curve.fit(curve.finest), curve.errors
     reason = (
-        f"At h = {curve.h[-1]:.2g} it is about {error.value[-1]:.2g} +- {2 * curve.noise[-1]:.1g}"
+        f"At h = {curve.h[-1]:.2g} the {_AXES[quantity]} is about {error.value[-1]:.2g} +- "
+        f"{2 * curve.noise[-1]:.1g}"
     )
     reason += f", and it falls with slope {fit.slope:.2f}." if fit else "; no slope is resolved."
-    series: tuple[Series, ...] = (curve.series("payoff"), curve.guide(trial.claim("weak") or 1.0))
-    plot = Plot(f"Weak error of the payoff on {trial.name}", "step size h", "error", series)
+    series = curve.series("payoff"), curve.guide(trial.inquiries[WEAK].claim or 1.0)
+    plot = Plot(f"The payoff's mean on {trial.name}", "step size h", _AXES[quantity], series)
     evidence = {"estimate": fit.slope, "interval": fit.interval} if fit else {}
-    statement = f"Weak error of the payoff on {trial.name}"
-    return _note(
-        f"payoff: {trial.name}",
-        statement,
-        reason,
-        plots=() if curve.is_exact else (plot,),
-        **evidence,
-    )
+    return _note(name, statement, reason, plots=() if curve.is_exact else (plot,), **evidence)

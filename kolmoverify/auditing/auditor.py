@@ -1,20 +1,19 @@
 """`audit`: does a scheme have the orders that it claims, and if not, why?"""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from kolmoverify import arguments, problems, progress, schemes
+from kolmoverify import arguments, progress, schemes
 from kolmoverify.auditing import adoption, hygiene
-from kolmoverify.auditing.battery import as_problem, cases_for
+from kolmoverify.auditing.battery import Case, as_problem, cases_for
+from kolmoverify.auditing.budget import Budget
 from kolmoverify.auditing.diagnosis import Diagnosis
-from kolmoverify.auditing.orders import order_findings
-from kolmoverify.auditing.stability import mean_square_stability
-from kolmoverify.auditing.trial import LIMIT, Ruling, Trial
-from kolmoverify.auditing.whole_paths import Effort
+from kolmoverify.auditing.orders import equations, order_findings
+from kolmoverify.auditing.trial import Inquiry, Trial
 from kolmoverify.errors import InputError
 from kolmoverify.evidence import Finding, Report, Verdict
 from kolmoverify.runtime import Runtime
@@ -22,14 +21,15 @@ from kolmoverify.schemes import Scheme
 from kolmoverify.schemes.definition import Order
 from kolmoverify.sde import NOISE_CLASSES
 
-KINDS = (LIMIT, "strong", "weak")
-PATH_BY_PATH = Effort(paths=1024, levels=5, most=1)
+# The shares of a usual audit's time that have passed after one step, and after whole paths.
+AFTER_ONE_STEP, AFTER_PATHS = 0.4, 0.7
 
 
 @dataclass(frozen=True, repr=False)
 class Audit(Report):
-    """`diagnoses` explain the refuted claims, the simplest problem first. `holds_for` lists the
-    noise classes on which every claim holds, and `cost` counts the time steps on whole paths."""
+    """`diagnoses` explain the refuted claims, a wrong limit first, and then the simplest problem.
+    `holds_for` lists the noise classes on which every claim holds, and `cost` counts the time steps
+    on whole paths."""
 
     diagnoses: tuple[Diagnosis, ...] = ()
     holds_for: tuple[str, ...] = ()
@@ -68,6 +68,7 @@ def audit(
     battery: bool = True,
     notes: bool = True,
     stop_early: bool = False,
+    seconds: float | None = None,
     device: Any = "cpu",
 ) -> Audit:
     """Check a scheme's claims by the order conditions of one step and on whole paths.
@@ -79,6 +80,8 @@ def audit(
         battery: False leaves out the built-in problems.
         notes: False leaves out what only informs: stability, float32, speed and so on.
         stop_early: skip the remaining problems once one refutes a claim.
+        seconds: how long it may go on trying to decide. By default it does a fixed amount of
+            work, at most about 15 seconds' worth, and the same seed gives the same verdict.
         device: where whole paths run.
 
     >>> result = audit("euler", strong=1.0, noise="scalar", notes=False)
@@ -88,41 +91,104 @@ def audit(
     started = time.perf_counter()
     scheme = schemes.resolve(scheme).claiming(strong=strong, weak=weak, noise=noise)
     seed, runtime = arguments.seed(seed), Runtime.of(device)
+    seconds = None if seconds is None else arguments.positive("seconds", seconds)
     own = [] if sde is None else [*map(as_problem, sde if isinstance(sde, list | tuple) else [sde])]
-    cases = cases_for(scheme, own, battery=battery)
-    effort = PATH_BY_PATH if scheme.path_by_path else Effort()
-    trials: list[Trial] = []
-    rulings: dict[str, list[Ruling]] = {kind: [] for kind in KINDS}
+    cases = cases_for(scheme, own, seed=seed, battery=battery)
     # Seeded, so that a step which draws from torch's own generator can be replayed too.
     with progress.task(f"Auditing {scheme.name}") as show, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed((seed + runtime.ranks.rank) % 2**64)
-        for number, case in enumerate(cases):
-            trials.append(trial := Trial(scheme, case, seed, number, effort, runtime))
-            _check_covered(trial)
-            for kind in KINDS:
-                rulings[kind].append(trial.rule(kind))
-            show((number + 1) / (len(cases) + 2))
-            if stop_early and any(each[-1].refutes for each in rulings.values()):
-                break
-        judged = list(order_findings(rulings))
-        findings = [finding for finding, _ in judged]
+        budget = Budget(seconds, runtime.ranks, show)
+        trials = _read_one_step(scheme, cases, seed, runtime, budget, stop_early=stop_early)
+        _run_whole_paths(trials, stop_early=stop_early)
+        has_stopped = stop_early and bool(_refuted(trials))
+        if not has_stopped:
+            _glance_at_the_usual_problems(trials)
+        budget.reached(AFTER_PATHS)
+        judged = list(order_findings(trials, budget.remedy, plots=not has_stopped))
+        findings = [each.finding for each in judged]
+        if len(trials) < len(cases) and not has_stopped:
+            findings = _cut_short(findings, len(cases) - len(trials), budget.remedy)
         findings.append(hygiene.independence({trial.name: trial.flaw for trial in trials}))
-        findings += _beside_the_orders(
-            scheme, trials, seed, notes=notes and not scheme.path_by_path
-        )
+        findings += adoption.findings(scheme, trials, seed, budget, notes=notes)
+        findings += equations(trials)
     names = [trial.name for trial in trials]
-    diagnoses = [diagnosis for _, diagnosis in judged if diagnosis]
+    of_limit, *of_orders = (each.diagnosis for each in judged)
+    diagnoses = sorted(filter(None, of_orders), key=lambda d: (not d.term, names.index(d.problem)))
     return Audit(
         f"Audit of {scheme.name}",
         tuple(findings),
         seed,
         time.perf_counter() - started,
-        tuple(sorted(diagnoses, key=lambda found: (not found.term, names.index(found.problem)))),
-        _classes_that_hold([r for kind in KINDS for r in rulings[kind]])
-        if len(trials) == len(cases)
-        else (),
-        sum(trial.cost for trial in trials),
+        tuple(filter(None, [of_limit, *diagnoses])),
+        _classes_that_hold(trials) if len(trials) == len(cases) else (),
+        sum(trial.paths.cost for trial in trials if trial.has_paths),
     )
+
+
+def _read_one_step(
+    scheme: Scheme,
+    cases: Sequence[Case],
+    seed: int,
+    runtime: Runtime,
+    budget: Budget,
+    *,
+    stop_early: bool,
+) -> list[Trial]:
+    """On each problem in turn, while there is time. The first is always read."""
+    trials: list[Trial] = []
+    for number, case in enumerate(cases):
+        trial = Trial(scheme, case, seed, number, runtime, budget)
+        _check_covered(trial)
+        trials.append(trial)
+        is_refuted = _refuted([trial])
+        budget.reached(AFTER_ONE_STEP * len(trials) / len(cases))
+        if (stop_early and is_refuted) or not budget.on_time():
+            break
+    return trials
+
+
+def _run_whole_paths(trials: Sequence[Trial], *, stop_early: bool) -> None:
+    """Give each claim the next look that the policy asks for, in rounds, so that no one problem
+    takes the whole budget."""
+    waiting = _judged(sorted(trials, key=lambda trial: not trial.case.needs_paths))
+    settled = {(each.kind, each.trial.case.group) for each in _refuted(trials)}
+    has_advanced = True
+    while has_advanced:
+        has_advanced = False
+        for inquiry in waiting:
+            if stop_early and settled:
+                return
+            claim = inquiry.kind, inquiry.trial.case.group
+            if claim not in settled and inquiry.advance():
+                has_advanced = True
+                if inquiry.ruling.verdict is Verdict.REFUTED:
+                    settled.add(claim)
+
+
+def _glance_at_the_usual_problems(trials: Sequence[Trial]) -> None:
+    """Their slopes are reported even where they decide nothing."""
+    for trial in (trial for trial in trials if trial.case.needs_paths):
+        for inquiry in trial.inquiries.values():
+            inquiry.glance()
+
+
+def _judged(trials: Sequence[Trial]) -> list[Inquiry]:
+    return [each for trial in trials for each in trial.inquiries.values() if each.is_judged]
+
+
+def _refuted(trials: Sequence[Trial]) -> list[Inquiry]:
+    return [each for each in _judged(trials) if each.ruling.verdict is Verdict.REFUTED]
+
+
+def _cut_short(findings: list[Finding], unread: int, remedy: str) -> list[Finding]:
+    """Nothing holds while problems are left unread."""
+    reason = f"{unread} of the problems were not reached. {remedy}"
+    return [
+        finding
+        if finding.verdict in (Verdict.REFUTED, None)
+        else replace(finding, verdict=Verdict.INCONCLUSIVE, reason=reason)
+        for finding in findings
+    ]
 
 
 def _check_covered(trial: Trial) -> None:
@@ -134,37 +200,15 @@ def _check_covered(trial: Trial) -> None:
         )
 
 
-def _classes_that_hold(rulings: Sequence[Ruling]) -> tuple[str, ...]:
-    tried = {ruling.trial.case.group for ruling in rulings}
+def _classes_that_hold(trials: Sequence[Trial]) -> tuple[str, ...]:
+    tried = {trial.case.group for trial in trials}
     failed = [
-        r.trial.classes for r in rulings if r.verdict not in (Verdict.HOLDS, None) and not r.informs
+        each.trial.classes
+        for each in _judged(trials)
+        if each.ruling.verdict in (Verdict.REFUTED, Verdict.INCONCLUSIVE)
     ]
     return tuple(
         name
         for name in NOISE_CLASSES
         if f"{name} noise" in tried and not any(name in classes for classes in failed)
     )
-
-
-def _beside_the_orders(
-    scheme: Scheme, trials: Sequence[Trial], seed: int, *, notes: bool
-) -> Iterator[Finding]:
-    multiplicative = scheme.classes != ("additive",)
-    if scheme.positive or (notes and multiplicative):
-        wild = [replace(problems.gbm(0.0, 1.5), name="GBM with volatility 1.5"), problems.cir()]
-        yield adoption.positivity(
-            scheme, [t.case.problem for t in trials] if scheme.models else wild, seed
-        )
-    if not notes:
-        return
-    yield from (adoption.payoff_error(t) for t in trials if t.case.is_own and t.case.problem.payoff)
-    if not scheme.models:
-        yield mean_square_stability(scheme)
-        yield adoption.superlinear_drift(scheme, seed)
-        if multiplicative:
-            yield adoption.square_root_models(scheme, seed)
-    with_paths = [trial for trial in trials if trial.case.needs_paths]
-    typical = next((trial for trial in with_paths if trial.case.is_own), with_paths[0])
-    yield adoption.single_precision(scheme, typical.case.problem, seed)
-    yield adoption.level_variances(with_paths)
-    yield adoption.work_precision(typical, seed)

@@ -1,51 +1,103 @@
-"""The problems that a scheme is audited on, the simplest first."""
+"""The problems that a scheme is audited on: the classics, some drawn from the seed, and yours."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kolmoverify import arguments, problems
 from kolmoverify.errors import InputError
-from kolmoverify.problems import Problem, generic_problem
+from kolmoverify.problems import Problem, Units, drawing, generic_problem
 from kolmoverify.schemes import Scheme
-from kolmoverify.sde import SDE, containing
+from kolmoverify.sde import NOISE_CLASSES, SDE, containing
 
 MAX_DIM = 1000
 
+# With 2 speed mean = 4 volatility^2, the process stays away from zero.
+FAMILIES = {"cir": lambda: problems.cir(2.0, 0.09, 0.3, 0.06), "heston": problems.heston}
+
 
 class Case(NamedTuple):
-    """`group` is the line of the report that it counts towards. Whole paths run on every case
-    that `needs_paths`, and on the others only where one step cannot decide."""
+    """`group` is the line of the report that the problem counts towards.
+
+    A claim holds only with positive evidence on the group's `principal` problem. The others look
+    for faults, and can only object. Whole paths run on every case that `needs_paths`, and on the
+    others only where one step cannot decide.
+    """
 
     problem: Problem
     group: str
-    needs_paths: bool
+    principal: bool = False
+    needs_paths: bool = False
     is_own: bool = False
 
 
-def _battery() -> list[tuple[Problem, tuple[str, ...], bool]]:
-    """Each problem with the narrow classes that it stands for."""
-    additive, one = ("additive",), ("scalar", "diagonal")
-    return [
-        (problems.gbm(), one, True),
-        (problems.forced_brownian_motion(), additive + one, False),
-        (problems.ornstein_uhlenbeck(), additive + one, False),
-        (problems.two_brownian_motions(), additive, False),
-        (problems.rotation(), ("scalar",), False),
-        (problems.gbm_two_noises(), ("commutative",), False),
-        (problems.clark_cameron(), ("general",), False),
-        (generic_problem("additive", 2, 3), additive, True),
-        (generic_problem("additive", 3, 2), additive, False),
-        (generic_problem("scalar", 2, 1), ("scalar",), True),
-        (generic_problem("diagonal", 2, 2), ("diagonal",), True),
-        (generic_problem("commutative", 3, 2), ("commutative",), False),
-        (generic_problem("commutative", 2, 3), ("commutative",), True),
-        (generic_problem("general", 3, 2), ("general",), True),
-        (generic_problem("general", 2, 3), ("general",), False),
-    ]
+class Span(NamedTuple):
+    """A range of numbers of one sign, from which one is drawn evenly on a logarithmic scale."""
+
+    least: float
+    most: float
+
+    def draw(self, random: np.random.RandomState) -> float:
+        number = self.least * (self.most / self.least) ** random.uniform()
+        return float(f"{number:.2g}")
 
 
-# With 2 speed mean = 4 volatility^2, the process stays away from zero.
-FAMILIES = {"cir": lambda: problems.cir(2.0, 0.09, 0.3, 0.06), "heston": problems.heston}
+class Variety(NamedTuple):
+    """A kind of drawn problem. `shapes` gives the choices of (d, m) for each noise class."""
+
+    label: str
+    shapes: Mapping[str, list[tuple[int, int]]]
+    t0: Span
+    duration: Span
+    size: Span
+    correlated: bool = False
+    entrywise: bool = False
+
+
+def _for_each_class(
+    several_noises: list[tuple[int, int]], scalar: list[int], diagonal: list[int]
+) -> dict[str, list[tuple[int, int]]]:
+    """The classes with a single noise, or one per coordinate, have only d to choose."""
+    return dict.fromkeys(NOISE_CLASSES, several_noises) | {
+        "scalar": [(d, 1) for d in scalar],
+        "diagonal": [(d, d) for d in diagonal],
+    }
+
+
+PLAIN = Variety(
+    "plain",
+    _for_each_class([(2, 3), (3, 2)], scalar=[2], diagonal=[2]),
+    t0=Span(0.2, 0.9),
+    duration=Span(0.9, 1.3),
+    size=Span(0.7, 1.0),
+)
+WIDE = Variety(
+    "wide and late",
+    _for_each_class([(6, 7), (7, 6)], scalar=[6, 7], diagonal=[6, 7]),
+    t0=Span(20, 200),
+    duration=Span(2, 6),
+    size=Span(30, 100),
+)
+LARGE = Variety(
+    "large and fast",
+    _for_each_class([(2, 2), (3, 3)], scalar=[3, 4, 5], diagonal=[3, 4, 5]),
+    t0=Span(0.01, 0.1),
+    duration=Span(0.02, 0.1),
+    size=Span(2e3, 4e3),
+    correlated=True,
+)
+SMALL = Variety(
+    "small and slow",
+    _for_each_class([(2, 2), (3, 3)], scalar=[1], diagonal=[3, 4]),
+    t0=Span(-30, -100),
+    duration=Span(10, 25),
+    size=Span(3e-3, 1e-2),
+    correlated=True,
+    entrywise=True,
+)
+VARIETIES = (PLAIN, WIDE, LARGE, SMALL)
 
 
 def as_problem(given: Any) -> Problem:
@@ -58,18 +110,80 @@ def as_problem(given: Any) -> Problem:
     return given
 
 
-def cases_for(scheme: Scheme, own: list[Problem], *, battery: bool = True) -> list[Case]:
-    """A scheme that is tied to models is audited on those alone."""
-    own = [*map(as_problem, scheme.models), *own]
+def cases_for(
+    scheme: Scheme, own: list[Problem], *, seed: int = 0, battery: bool = True
+) -> list[Case]:
+    """The simplest first. A scheme that is tied to models is audited on those alone."""
     cases = []
-    for problem, classes, needs_paths in _battery() if battery and not scheme.models else []:
-        if group := next((name for name in classes if scheme.covers(containing(name))), None):
-            cases.append(Case(replace(problem, regular=True), f"{group} noise", needs_paths))
+    if battery and not scheme.models:
+        cases += [*_classic_cases(scheme), *_drawn_cases(scheme, seed)]
+    cases += _own_cases([*map(as_problem, scheme.models), *own])
+    if not cases:
+        raise InputError("battery=False leaves nothing to audit on: pass sde= as well.")
+    return cases
+
+
+def drawn_problem(noise: str, variety: Variety, seed: int) -> Problem:
+    """The same for every scheme, so that two audits with one seed can be compared."""
+    key = [*divmod(seed, 2**32), NOISE_CLASSES.index(noise), VARIETIES.index(variety)]
+    random, shapes = np.random.RandomState(key), variety.shapes[noise]
+    d, m = shapes[random.randint(len(shapes))]
+    units = Units(*(span.draw(random) for span in (variety.t0, variety.duration, variety.size)))
+    problem = generic_problem(
+        noise,
+        d,
+        m,
+        drawing(random),
+        entrywise=variety.entrywise or (noise == "diagonal" and variety is PLAIN),
+        correlated=variety.correlated and noise not in ("scalar", "diagonal"),
+        units=units,
+    )
+    name = problem.name if variety is PLAIN else f"{problem.name}, {variety.label}"
+    return replace(problem, name=name, regular=True)
+
+
+def _classic_cases(scheme: Scheme) -> Iterator[Case]:
+    """On these a diagnosis is easiest to read. Each is listed with the classes it stands for."""
+    additive, one = ("additive",), ("scalar", "diagonal")
+    gbm = problems.gbm()
+    for problem, classes in (
+        (gbm, one),
+        (problems.forced_brownian_motion(), additive + one),
+        (problems.ornstein_uhlenbeck(), additive + one),
+        (problems.two_brownian_motions(), additive),
+        (problems.rotation(), ("scalar",)),
+        (problems.gbm_two_noises(), ("commutative",)),
+        (problems.clark_cameron(), ("general",)),
+    ):
+        if noise := next((name for name in classes if scheme.covers(containing(name))), None):
+            yield Case(replace(problem, regular=True), f"{noise} noise", needs_paths=problem is gbm)
+
+
+def _drawn_cases(scheme: Scheme, seed: int) -> Iterator[Case]:
+    """Where a claim for one class implies that for a narrower one, the wider class gets every
+    variety and whole paths, and the narrower one a plain and a wide problem."""
+    covered = [name for name in NOISE_CLASSES if scheme.covers(containing(name))]
+
+    def claims(noise: str) -> list[float | None]:
+        return [scheme.order(kind, containing(noise)) for kind in ("strong", "weak")]
+
+    def is_implied(noise: str) -> bool:
+        wider = [name for name in covered if name in containing(noise) - {noise}]
+        return any(claims(name) == claims(noise) for name in wider)
+
+    for variety in VARIETIES:
+        for noise in covered:
+            if variety in (PLAIN, WIDE) or not is_implied(noise):
+                principal = variety is PLAIN
+                problem = drawn_problem(noise, variety, seed)
+                yield Case(
+                    problem, f"{noise} noise", principal, principal and not is_implied(noise)
+                )
+
+
+def _own_cases(own: list[Problem]) -> Iterator[Case]:
     for number, problem in enumerate(own):
         arguments.count(f"the dim of {problem.name}", problem.sde.dim, most=MAX_DIM)
         repeated = [other.name for other in own].count(problem.name) > 1
         name = f"{problem.name} {number + 1}" if repeated else problem.name
-        cases.append(Case(replace(problem, name=name), name, needs_paths=True, is_own=True))
-    if not cases:
-        raise InputError("battery=False leaves nothing to audit on: pass sde= as well.")
-    return cases
+        yield Case(replace(problem, name=name), name, principal=True, needs_paths=True, is_own=True)

@@ -1,5 +1,7 @@
 """Strong and weak errors of one scheme on one problem, with all step sizes on the same paths."""
 
+import copy
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,14 +11,15 @@ import torch
 from torch import Tensor
 
 from kolmoverify import schemes
+from kolmoverify.auditing.budget import Price
 from kolmoverify.auditing.reference import reference_for
 from kolmoverify.evidence import ErrorCurve, GroupedMeans, Jackknife
 from kolmoverify.multilevel import checked_payoff
 from kolmoverify.problems import Problem
 from kolmoverify.runtime import Runtime
-from kolmoverify.simulation import Block, Sweep, Track
+from kolmoverify.simulation import Block, Grid, Sweep, Track
 
-REFERENCE_REFINEMENT = 8
+ERRORS, DIFFERENCES = "errors", "differences"
 ROUNDING_STEPS = 16  # rounding errors per step that count as no error at all
 
 Probes = Callable[[Tensor], Tensor]
@@ -32,6 +35,23 @@ class Bench:
         truth = schemes.resolve(problem.exact or reference_for(self.setup.sde))
         self.truth = self.setup.stepper(truth)
 
+    def with_reference(self) -> "Bench":
+        """The same problem, with the reference solver as the scheme."""
+        bench = copy.copy(self)
+        has_exact = self.problem.exact is not None
+        bench.stepper = (
+            self.setup.stepper(reference_for(self.setup.sde)) if has_exact else self.truth
+        )
+        return bench
+
+    def grids(self, counts: Sequence[int]) -> list[Grid]:
+        """Of about these many steps. With dates, each count must be a multiple of the least."""
+        t0, T, dates = self.setup.t0, self.setup.T, self.setup.sde.structure.dates
+        if not dates:
+            return [Grid.uniform(t0, T, count) for count in counts]
+        coarsest = Grid.between(t0, T, min(counts), dates)
+        return [coarsest.refined(count // min(counts)) for count in counts]
+
     def payoff(self, x: Tensor) -> Tensor:
         payoff = self.problem.payoff
         return x.T if payoff is None else checked_payoff(payoff(x), x).detach().double()[None]
@@ -42,7 +62,8 @@ class Convergence:
 
     Without `truth`, each step count is compared with the next instead. Those differences fall at
     the same rate as the errors, cost far less and have no reference floor, but cannot see a wrong
-    limit. Distances are Euclidean in units of `scale`.
+    limit. A reference solver takes steps that are `refinement` times below the smallest.
+    Distances are Euclidean in units of `scale`.
     """
 
     def __init__(
@@ -53,6 +74,7 @@ class Convergence:
         *,
         stream: int = 0,
         truth: bool = True,
+        refinement: int = 8,
         powers: Sequence[float] = (2,),
         over_grid: bool = False,
         probes: Probes | None = None,
@@ -62,32 +84,43 @@ class Convergence:
         self.paths = self.cost = 0
         self.blown_up = np.zeros(len(steps), int)
         self._probes, self._scale = probes or bench.payoff, scale
-        tracks = [Track(bench.stepper, count) for count in steps]
+        runs = [(bench.stepper, count) for count in steps]
         levels = range(len(steps))
-        self._pairs = {"differences": [(level, level + 1) for level in levels[:-1]]}
+        self._pairs = {DIFFERENCES: [(level, level + 1) for level in levels[:-1]]}
         if truth:
-            self._pairs["errors"] = [(level, len(steps)) for level in levels]
+            self._pairs[ERRORS] = [(level, len(steps)) for level in levels]
             if bench.problem.exact is not None:
-                tracks.append(Track(bench.truth, steps[-1] if over_grid else steps[0]))
+                runs.append((bench.truth, steps[-1] if over_grid else steps[0]))
             else:
-                finest = REFERENCE_REFINEMENT * steps[-1]
-                tracks += [Track(bench.truth, finest), Track(bench.truth, finest // 2)]
+                finest = refinement * steps[-1]
+                runs += [(bench.truth, finest), (bench.truth, finest // 2)]
                 self._pairs["reference"] = [(len(steps) + 1, len(steps))]
+        self._grids = bench.grids([count for _, count in runs])
+        tracks = [
+            Track(stepper, grid) for (stepper, _), grid in zip(runs, self._grids, strict=True)
+        ]
+        self._setup, self._steppers = bench.setup, [stepper for stepper, _ in runs]
         self._sweep = Sweep(tracks, bench.setup.x0, bench.setup.T, seed, stream)
         self._means: dict[tuple[str, str], GroupedMeans] = defaultdict(GroupedMeans)
         self._sizes: dict[str, float] = {}
 
     @property
     def steps_per_path(self) -> int:
-        return sum(track.steps for track in self._sweep.tracks)
+        return sum(map(len, self._grids))
+
+    @property
+    def price(self) -> Price:
+        tracks = zip(self._steppers, map(len, self._grids), strict=True)
+        return Price.of(tracks, self._setup.T - self._setup.t0)
 
     def add(self, paths: int, show: Callable[[float], None] = lambda share: None) -> "Convergence":
         job = range(self.paths, self.paths + paths)
-        ranks = self._sweep.runtime.ranks
+        ranks = self._setup.runtime.ranks
         own, blown_up = ranks.share(job), np.zeros_like(self.blown_up)
         means: dict[tuple[str, str], GroupedMeans] = defaultdict(GroupedMeans)
         for block in self._sweep.blocks(job, record=self.over_grid, shared=True):
-            for key, values in self._per_path(block):
+            share = (block.paths.start - own.start) / len(own)
+            for key, values in self._per_path(block, functools.partial(show, share)):
                 means[key].add(values, block.paths.start)
             ends = torch.stack([end.sum(1) for end in block.ends[: len(self.steps)]])
             blown_up += (~ends.isfinite()).sum(1).cpu().numpy()
@@ -103,18 +136,18 @@ class Convergence:
         self.cost += paths * self.steps_per_path
         return self
 
-    def strong(self, kind: str = "errors", power: float = 2) -> ErrorCurve:
-        """The Lp norm at time T of the "errors" or the "differences"."""
+    def strong(self, kind: str = ERRORS, power: float = 2) -> ErrorCurve:
+        """The Lp norm at time T of the ERRORS or the DIFFERENCES."""
         norms = {name: self._root(name, power) for name in self._pairs}
         return self._curve(kind, norms, None, self._sizes["strong"])
 
     def strong_over_grid(self, power: float = 2) -> ErrorCurve:
         """The Lp norm of the largest error on each level's own grid."""
         norms = {name: self._root(name, power) for name in self._pairs}
-        norms["errors"] = self._root("grid", power)
-        return self._curve("errors", norms, None, self._sizes["strong"])
+        norms[ERRORS] = self._root("grid", power)
+        return self._curve(ERRORS, norms, None, self._sizes["strong"])
 
-    def weak(self, kind: str = "errors", probes: slice = slice(None)) -> ErrorCurve:
+    def weak(self, kind: str = ERRORS, probes: slice = slice(None)) -> ErrorCurve:
         """The Euclidean norm over the probes, so that one error changing sign does no harm."""
         means = {n: Jackknife(self._means["weak", n].means.rows[..., probes]) for n in self._pairs}
         norms = {
@@ -130,12 +163,15 @@ class Convergence:
         errors = means.map(lambda rows: np.abs(rows - expectation))
         return self._curve("bias", {"bias": errors}, means.standard_error, abs(expectation))
 
-    def _per_path(self, block: Block) -> Iterator[tuple[tuple[str, str], Tensor]]:
+    def _per_path(
+        self, block: Block, show: Callable[[], None]
+    ) -> Iterator[tuple[tuple[str, str], Tensor]]:
         """Runs the block, and yields what is averaged, with paths as its last axis."""
         if self.over_grid:
             yield ("strong", "grid"), self._powers(self._largest_on_grid(block))
         else:
-            block.finish()
+            for _ in block.stretches():
+                show()
         ends = torch.stack([end.T for end in block.ends]).mT
         values = torch.stack([self._probes(end) for end in ends])
         for name, pairs in self._pairs.items():
@@ -151,14 +187,13 @@ class Convergence:
         }
 
     def _curve(self, kind: str, norms: dict[str, Jackknife], noise: Any, size: float) -> ErrorCurve:
-        steps = np.array(self.steps[: len(norms[kind].value)])
-        reference = (
-            norms["reference"].value[0] if kind == "errors" and "reference" in norms else 0.0
-        )
-        accumulated = np.sqrt(self._sweep.finest) + steps
+        grids = self._grids[: len(norms[kind].value)]
+        steps = np.array([len(grid) for grid in grids])
+        reference = norms["reference"].value[0] if kind == ERRORS and "reference" in norms else 0.0
+        accumulated = np.sqrt(max(map(len, self._grids))) + steps
         rounding = ROUNDING_STEPS * np.finfo(float).eps * size * accumulated
         return ErrorCurve.of(
-            self._sweep.span / steps,
+            [grid.longest for grid in grids],
             norms[kind],
             noise=noise,
             reference=reference,
@@ -182,7 +217,7 @@ class Convergence:
         for stretches in block.stretches():
             for level in stretches.keys() & range(truth):
                 (done, states), (truth_done, truth_states) = stretches[level], stretches[truth]
-                ratio = self._sweep.tracks[truth].steps // self.steps[level]
+                ratio = len(self._grids[truth]) // len(self._grids[level])
                 matching = truth_states[(done + 1) * ratio - truth_done - 1 :: ratio]
                 largest[level] = largest[level].maximum(self._square(states - matching).amax(0))
         return largest

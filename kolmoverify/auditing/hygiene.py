@@ -1,5 +1,7 @@
 """Whether a path depends on its own noise alone."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,8 @@ from kolmoverify.evidence import Basis, Finding, Role, Verdict
 from kolmoverify.simulation import Sweep, Track
 
 STEPS, PATHS, FEWER = 8, 12, 5
+CALLS = 3 * STEPS
+ROUNDING = 1e-12
 # An implicit step may stop iterating when the whole batch has converged.
 SOLVER_TOLERANCE = 1e-4
 
@@ -15,8 +19,19 @@ HIDDEN_RANDOMNESS = "the step draws random numbers of its own"
 BATCH_DEPENDENCE = "a path depends on the other paths in its batch"
 
 
-def flaw(bench: Bench) -> tuple[str, float]:
-    """The flaw, or "", and the change that it makes relative to how far paths move."""
+class Flaw(NamedTuple):
+    """`kind` is "" where there is none. `change` is its effect relative to how far paths move."""
+
+    kind: str = ""
+    change: float = 0.0
+
+    @property
+    def is_as_large_as_the_noise(self) -> bool:
+        """A term of size h, such as an area, changes a path by about sqrt(h) of its move."""
+        return self.change > STEPS**-0.5
+
+
+def flaw(bench: Bench) -> Flaw:
     setup = bench.setup
     stepper = setup.stepper(bench.stepper.scheme, compile=False)
 
@@ -24,25 +39,22 @@ def flaw(bench: Bench) -> tuple[str, float]:
         sweep = Sweep([Track(stepper, STEPS)], setup.x0, setup.T, seed=0)
         return next(sweep.blocks(range(paths))).finish()[0][:FEWER]
 
+    def largest(difference: Tensor) -> float:
+        return float(difference.nan_to_num(0.0, 0.0, 0.0).abs().max())
+
     first = ends(PATHS)
-    move = (
-        (first - setup.x0)
-        .nan_to_num(0.0, 0.0, 0.0)
-        .abs()
-        .max()
-        .clamp(min=torch.finfo(first.dtype).tiny)
-    )
-    for name, other, tolerance in (
-        (HIDDEN_RANDOMNESS, ends(PATHS), 1e-12),
-        (BATCH_DEPENDENCE, ends(FEWER), SOLVER_TOLERANCE),
+    move = max(largest(first - setup.x0), torch.finfo(first.dtype).tiny)
+    for kind, paths, tolerance in (
+        (HIDDEN_RANDOMNESS, PATHS, ROUNDING),
+        (BATCH_DEPENDENCE, FEWER, SOLVER_TOLERANCE),
     ):
-        change = float((other - first).nan_to_num(0.0, 0.0, 0.0).abs().max() / move)
+        change = largest(ends(paths) - first) / move
         if change > tolerance:
-            return name, change
-    return "", 0.0
+            return Flaw(kind, change)
+    return Flaw()
 
 
-def independence(flaws: dict[str, tuple[str, float]]) -> Finding:
+def independence(flaws: dict[str, Flaw]) -> Finding:
     """`flaws` is by problem. Hidden randomness alone breaks no weak order, so it only informs."""
     statement = "A path depends on its own noise alone"
     for kind, role, remedy in (

@@ -1,18 +1,17 @@
-"""What the truth alone shows of a problem: its stiffness, its scale and whether it is regular."""
+"""What the truth alone shows of a problem: its stiffness, its scale and where its paths go."""
 
 import functools
 
 import torch
 from torch import Tensor
 
-from kolmoverify.auditing.convergence import Bench, Convergence
+from kolmoverify.auditing.convergence import Bench
 from kolmoverify.auditing.roughness import Roughness
-from kolmoverify.evidence import Verdict
 from kolmoverify.simulation import Block, Sweep, Track
 
-STEPS, PATHS, STOPS = 64, 64, 8
-STIFF_LIMIT = 2**12
-REGULARITY_PATHS = 2048
+PATHS, STOPS = 64, 8
+FEWEST_STEPS, MOST_STIFF_STEPS = 8, 512
+FINER = 8  # the steps that a coarse path is compared with are this many times smaller
 AT_REST = 1e-13  # a coordinate that moves by less than this share of itself is only rounded
 
 
@@ -21,7 +20,8 @@ def ladder(first: int, levels: int) -> list[int]:
 
 
 class Pilot:
-    """`first` is the fewest steps worth trying, and `scale` how far each coordinate moves."""
+    """`first` is the fewest steps worth trying, and `scale` is each coordinate's mean move from
+    the start to the end."""
 
     def __init__(self, bench: Bench) -> None:
         self._bench = bench
@@ -31,38 +31,36 @@ class Pilot:
         self.scale = torch.where(scale > AT_REST * self.centre.abs(), scale, 1 + self.centre.abs())
 
     @functools.cached_property
-    def roughness(self) -> Roughness:
-        stride, setup = self.first, self._bench.setup
+    def stops(self) -> Tensor:
+        """Where paths are at equal steps of which the last ends at T: (STOPS, PATHS, d)."""
+        stride = self.first
         stretches = (each[0] for each in self._block([STOPS * stride], record=True).stretches())
         stops = [states[-(done + 1) % stride :: stride].clone() for done, states in stretches]
-        return Roughness(setup.sde, setup.T, torch.cat(stops))
+        return torch.cat(stops)
 
-    def is_regular(self, seed: int, most: int) -> bool:
-        """Whether the coefficients are continuous, and the reference solver has its order.
+    @functools.cached_property
+    def roughness(self) -> Roughness:
+        return Roughness(self._bench.setup, self.stops)
 
-        Too few paths must not excuse a scheme, so they are multiplied by up to `most`.
-        """
-        if self.roughness.jumps:
-            return False
-        given = self._bench
-        bench = Bench(given.problem, given.truth.scheme, given.setup.runtime)
-        run = Convergence(bench, ladder(4 * self.first, 7), seed, truth=False, scale=self.scale)
-        run.add(REGULARITY_PATHS)
-        while True:
-            verdict = run.strong("differences").judge(1.0).verdict
-            if verdict is not Verdict.INCONCLUSIVE or run.paths >= REGULARITY_PATHS * most:
-                return verdict is Verdict.HOLDS
-            run.add(3 * run.paths)
+    def probes(self, x: Tensor) -> Tensor:
+        """Test functions for the law, smooth and bounded since heavy tails break error bars:
+        (paths, d) -> (functions, paths)."""
+        z = ((x - self.centre) / self.scale).T
+        pairs = [(z + z.roll(1, 0)).cos()] if len(z) > 1 else []
+        return torch.cat([z.sin(), z.cos(), *pairs])
 
     def _past_stiffness(self) -> tuple[int, Tensor]:
-        """A stiff equation needs more steps than the default before errors fall at any rate."""
-        steps = STEPS
+        """Errors fall at no rate until the steps resolve both the stiffness and the time."""
+        setup, steps = self._bench.setup, FEWEST_STEPS
+        # A slope is read from 4 times the first count on, which then resolves the time twice over.
+        while 2 * steps < setup.sde.structure.least_steps:
+            steps *= 2
         while True:
-            fine, coarse = self._block([steps, steps // 8]).finish()
-            move = (fine - self._bench.setup.x0).norm(dim=1).median()
+            fine, coarse = self._block([FINER * steps, steps]).finish()
+            move = (fine - setup.x0).norm(dim=1).median()
             agree = (fine - coarse).norm(dim=1).median() <= move / 2
-            if (agree and fine.isfinite().all()) or steps >= STIFF_LIMIT:
-                return steps // 8, fine.nan_to_num(0.0, 0.0, 0.0)
+            if (agree and fine.isfinite().all()) or steps >= MOST_STIFF_STEPS:
+                return steps, fine.nan_to_num(0.0, 0.0, 0.0)
             steps *= 2
 
     def _block(self, counts: list[int], *, record: bool = False) -> Block:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kolmoverify.auditing.exact.extrapolation import RESOLUTION
-from kolmoverify.sde import SDE
+from kolmoverify.simulation import Setup
 
 JUMP, KINK = 0, 1  # the power of a segment's length at which its second difference falls
 HALVINGS = {JUMP: 40, KINK: 24}  # any more, and rounding would look the same
@@ -18,9 +18,12 @@ ROUNDING = 1e-8  # of x: a coefficient that cancels to rounding jumps everywhere
 class Roughness:
     """`stops` is (times, paths, d), at equal steps of which the last ends at T."""
 
-    def __init__(self, sde: SDE, T: float, stops: Tensor) -> None:
-        self._sde, self._T, self._stops = sde, T, stops
-        self._times = torch.linspace(0, T, len(stops) + 1, dtype=torch.float64)
+    def __init__(self, setup: Setup, stops: Tensor) -> None:
+        sde = self._sde = setup.sde
+        self._span, self._stops = setup.T - setup.t0, stops
+        self._times = torch.linspace(
+            setup.t0, setup.T, len(stops) + 1, dtype=torch.float64, device="cpu"
+        )
         # Unequal, so that jumps in two columns do not cancel.
         self._weights = torch.arange(2, 2 + sde.structure.noise_dim).to(stops).sqrt()
         sizes = [
@@ -37,8 +40,13 @@ class Roughness:
     @functools.cached_property
     def kinks(self) -> bool:
         """Whether they have a kink or worse, in x or in t."""
-        return self._in_space(KINK) or any(
-            _persists(functools.partial(self._over_time, x), start, end, KINK)
+        structure = self._sde.structure
+        # A kink in t is measured against the slope that a fast but smooth variation has.
+        slight = RESOLUTION * max(1, structure.least_steps / len(self._stops))
+        if structure.dates or self._in_space(KINK):
+            return True
+        return any(
+            _persists(functools.partial(self._over_time, x), start, end, KINK, slight)
             for x, (start, end) in zip(
                 self._stops, itertools.pairwise(self._times.view(-1, 1, 1)), strict=True
             )
@@ -46,7 +54,7 @@ class Roughness:
 
     def _in_space(self, power: int) -> bool:
         return any(
-            _persists(functools.partial(self._over_space, t), start, end, power)
+            _persists(functools.partial(self._over_space, t), start, end, power, RESOLUTION)
             for t, (start, end) in zip(
                 self._times[1:-1], itertools.pairwise(self._stops), strict=True
             )
@@ -60,13 +68,16 @@ class Roughness:
 
     def _moves(self, t: Tensor, x: Tensor) -> Tensor:
         """Of the drift and of the diffusion over the whole time: (paths, 2, d)."""
-        shake = self._sde.diffuse(t, x, self._weights.expand(len(x), -1)) * self._T**0.5
-        return torch.stack([self._sde.given_drift(t, x) * self._T, shake], dim=1).detach()
+        shake = self._sde.diffuse(t, x, self._weights.expand(len(x), -1)) * self._span**0.5
+        return torch.stack([self._sde.given_drift(t, x) * self._span, shake], dim=1).detach()
 
 
-def _persists(f: Callable[[Tensor], Tensor], start: Tensor, end: Tensor, power: int) -> bool:
+def _persists(
+    f: Callable[[Tensor], Tensor], start: Tensor, end: Tensor, power: int, slight: float
+) -> bool:
     """Keeps the half of each segment with the larger second difference, and says whether that
-    falls no faster than length^power. `f` maps rows of points to rows of values."""
+    falls no faster than length^power. `f` maps rows of points to rows of values, and a jump or
+    a change of slope below `slight` does not count."""
 
     def bend(a: Tensor, b: Tensor) -> Tensor:
         return (f(a) - 2 * f((a + b) / 2) + f(b)).abs().nan_to_num(0.0, 0.0).amax(1)
@@ -74,7 +85,7 @@ def _persists(f: Callable[[Tensor], Tensor], start: Tensor, end: Tensor, power: 
     for halvings in range(HALVINGS[power]):
         middle = (start + end) / 2
         largest, half = torch.stack([bend(start, middle), bend(middle, end)]).max(0)
-        if largest.max() <= RESOLUTION / 2 ** (power * halvings):
+        if largest.max() <= slight / 2 ** (power * halvings):
             return False
         second = half.bool()[:, None]
         start, end = middle.where(second, start), end.where(second, middle)

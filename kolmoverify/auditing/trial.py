@@ -1,163 +1,240 @@
-"""One scheme on one problem: both kinds of evidence, and how they combine."""
+"""One scheme on one problem: gather the evidence on each claim, for the policy to judge."""
 
 import functools
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable
+from dataclasses import replace
 
-from kolmoverify.auditing import hygiene
+from kolmoverify.auditing import hygiene, policy
 from kolmoverify.auditing.battery import Case
+from kolmoverify.auditing.budget import Budget, Price
 from kolmoverify.auditing.convergence import Bench
-from kolmoverify.auditing.diagnosis import Diagnosis, diagnose
 from kolmoverify.auditing.one_step import Conditions, one_step_conditions
-from kolmoverify.auditing.whole_paths import Effort, WholePaths
-from kolmoverify.evidence import Basis, Judgement, Verdict
+from kolmoverify.auditing.policy import (
+    LIMIT_ORDER,
+    Action,
+    Equation,
+    Evidence,
+    Ground,
+    Limit,
+    OneStep,
+    Ruling,
+    Seen,
+    Sighting,
+    Source,
+)
+from kolmoverify.auditing.truncation import is_truncating
+from kolmoverify.auditing.whole_paths import Reading, Size, WholePaths
+from kolmoverify.evidence import Verdict
 from kolmoverify.runtime import Runtime
 from kolmoverify.schemes import Scheme
 
-LIMIT = "limit"
+LIMIT, STRONG, WEAK = KINDS = ("limit", "strong", "weak")
+GROWTH = 4  # from one look to the next, in paths or in steps
+EXPLAINED = 0.25  # a change that leaves less than this share of an error was its cause
+ROUGH_DEPTH = 16  # outside the theorems, only small steps show what the roughness costs
+
+_ONE_STEP = {
+    Verdict.HOLDS: OneStep.MET,
+    Verdict.REFUTED: OneStep.DEFECT,
+    Verdict.INCONCLUSIVE: OneStep.SILENT,
+}
 
 
-@dataclass(frozen=True)
-class Ruling:
-    """`verdict` is None for an order that is only measured, and `attained` is then the order that
-    one step shows, if it can."""
+class Watch:
+    """Follows one quantity on whole paths, from look to look."""
 
-    trial: "Trial"
-    verdict: Verdict | None
-    local: str
-    paths: Judgement | None
-    diagnosis: Diagnosis | None = None
-    attained: float | None = None
-    local_verdict: Verdict = Verdict.INCONCLUSIVE
-    informs: bool = False
-    """The equation may be outside the order theorems, and then may deny any scheme its order."""
+    def __init__(self, look: Callable[[Size], Reading | None]) -> None:
+        self._look, self._size = look, Size()
+        self._first_short_depth = 0.0
+        self.reading: Reading | None = None
+        self.sighting = Sighting()
 
-    @property
-    def refutes(self) -> bool:
-        return self.verdict is Verdict.REFUTED and not self.informs
-
-    @property
-    def basis(self) -> Basis:
-        if self.paths is None:
-            return Basis.EXACT
-        return Basis.SAMPLING if self.local_verdict is Verdict.INCONCLUSIVE else Basis.BOTH
-
-    def __str__(self) -> str:
-        paths = f" Whole paths: {self.paths.reason}" if self.paths else ""
-        return f"{self.trial.name}. One step: {self.local}.{paths}"
+    def take(self, action: Action, first_depth: int = 1) -> bool:
+        """False if the budget does not allow it."""
+        size = {
+            Action.FIRST_LOOK: Size(depth=first_depth),
+            Action.MORE_PATHS: replace(self._size, breadth=GROWTH * self._size.breadth),
+            Action.SMALLER_STEPS: replace(self._size, depth=GROWTH * self._size.depth),
+        }[action]
+        if (reading := self._look(size)) is None:
+            return False
+        self._size, self.reading = size, reading
+        depth = size.depth / 2**reading.levels_lost_to_noise
+        if reading.seen is Seen.SHORT:
+            self._first_short_depth = self._first_short_depth or depth
+        elif reading.seen in (Seen.CLEAR, Seen.NO_ERROR):
+            self._first_short_depth = 0.0
+        short_over = depth / self._first_short_depth if self._first_short_depth else 0.0
+        looks = self.sighting.looks + 1
+        # Smaller steps would show nothing new if even the last ones gained nothing.
+        is_blurred = reading.levels_lost_to_noise >= math.log2(GROWTH)
+        self.sighting = Sighting(reading.seen, looks, short_over, reading.hidden_fault, is_blurred)
+        return True
 
 
 class Trial:
+    """`number` keeps this problem's random numbers apart from those of the others."""
+
     def __init__(
-        self, scheme: Scheme, case: Case, seed: int, stream: int, effort: Effort, runtime: Runtime
+        self, scheme: Scheme, case: Case, seed: int, number: int, runtime: Runtime, budget: Budget
     ) -> None:
         self.scheme, self.case, self.name = scheme, case, case.problem.name
-        self._options, self._runtime = (seed, stream, effort), runtime
+        self._seed, self._number, self._runtime, self._budget = seed, number, runtime, budget
         self.bench = Bench(case.problem, scheme, runtime.on_cpu())
         self.classes = self.bench.setup.sde.structure.classes
-        self.flaw = hygiene.flaw(self.bench)
+        span = self.bench.setup.T - self.bench.setup.t0
+        price = Price.of([(self.bench.stepper, hygiene.CALLS)], span)
+        with budget.spending(lambda: price.for_paths(hygiene.PATHS)):
+            self.flaw = hygiene.flaw(self.bench)
+        self.inquiries = {kind: Inquiry(self, kind) for kind in KINDS}
 
     @functools.cached_property
     def conditions(self) -> dict[str, Conditions]:
-        obstacle = self.flaw[0] if self.flaw[0] == hygiene.BATCH_DEPENDENCE else ""
-        return one_step_conditions(self.bench, obstacle, seed=self._options[0])
+        obstacle = self.flaw.kind if self.flaw.kind == hygiene.BATCH_DEPENDENCE else ""
+        return one_step_conditions(self.bench, obstacle, seed=self._seed + self._number)
 
     @functools.cached_property
     def paths(self) -> WholePaths:
         on_cpu = self._runtime.device.type == "cpu"
         bench = self.bench if on_cpu else Bench(self.case.problem, self.scheme, self._runtime)
-        return WholePaths(bench, *self._options)
-
-    @functools.cached_property
-    def is_regular(self) -> bool:
-        if (regular := self.case.problem.regular) is not None:
-            return regular
-        return self.paths.pilot.is_regular(self.paths.seed, self.paths.effort.most)
+        return WholePaths(bench, self._seed, self._number, self._budget)
 
     @property
-    def cost(self) -> int:
-        return self.paths.cost if "paths" in vars(self) else 0
+    def has_paths(self) -> bool:
+        return "paths" in vars(self)
 
-    def claim(self, kind: str) -> float | None:
-        return 0.5 if kind == LIMIT else self.scheme.order(kind, self.classes)
+    @functools.cached_property
+    def is_truncating(self) -> bool:
+        if self.flaw.kind:  # no two calls of it can be compared
+            return False
+        return is_truncating(self.bench, self.paths.pilot.stops, self.paths.pilot.first)
 
-    def rule(self, kind: str) -> Ruling:
-        """`kind` is "strong", "weak" or LIMIT."""
-        order = self.claim(kind)
-        # A scheme that claims no strong order need only converge in law.
-        pathwise = kind == "strong" or (kind == LIMIT and self.claim("strong") is not None)
-        conditions = self.conditions["strong" if pathwise else "weak"]
-        ruling = self._measure(conditions) if order is None else self._judge(conditions, order)
-        decided = ruling.local_verdict is not Verdict.INCONCLUSIVE
-        if not self.case.needs_paths and (decided or order is None):
-            return ruling
-        refuted = ruling.verdict is Verdict.REFUTED
-        # Sampling can rarely resolve a weak order, so where the theorem applies it need only not
-        # object.
-        excused = not (refuted or order is None or self.scheme.models or self.is_regular)
-        enough = (
-            refuted or excused or order is None or (kind == "weak" and decided and self.is_regular)
-        )
-        if kind == LIMIT:
-            found = self.paths.limit(pathwise=pathwise)
-        elif kind == "strong" and order and not (enough or self.is_regular):
-            found = self.paths.strong_where_rough(order)
-        elif kind == "strong":
-            found = self.paths.strong(order, insist=not enough)
-        else:
-            found = self._weak_on_paths(order, insist=not enough)
-        if order is None:
-            return replace(ruling, paths=found)
-        objects = found.verdict is Verdict.REFUTED
-        verdict = ruling.verdict if enough and not objects else found.verdict
-        excused = excused or (objects and not refuted and self._kink_explains(order))
-        return replace(ruling, verdict=verdict, paths=found, informs=excused)
+    def equation(self, *, thorough: bool) -> Equation:
+        """Bisection is quick. The reference solver is tried where that finds a kink, or where a
+        refutation would rest on the answer."""
+        stated = self.case.problem.regular
+        if stated:
+            return Equation.REGULAR
+        roughness = self.paths.pilot.roughness
+        if roughness.jumps:
+            return Equation.JUMPS
+        if stated is not None or ((thorough or roughness.kinks) and not self._reference_is_fine):
+            return Equation.ROUGH
+        return Equation.KINKED if roughness.kinks else Equation.REGULAR
 
-    def _kink_explains(self, order: float) -> bool:
-        """The reference solver keeps its order on kinks that cost other right schemes theirs."""
-        open_question = self.case.problem.regular is None and not self.scheme.models
-        return open_question and order > 0.5 and self.paths.pilot.roughness.kinks
-
-    def _weak_on_paths(self, order: float | None, *, insist: bool) -> Judgement:
-        if not (order and insist and self.case.problem.expectation is not None):
-            return self.paths.weak(order, insist=insist)
-        # Differences between levels can hide a bias that the exact mean shows.
-        bias = self.paths.payoff_errors(insist=True)
-        against_exact, found = bias.judge(order), self.paths.weak(order, insist=True)
-        lingers = not bias.floors[-1] and against_exact.verdict is not Verdict.HOLDS
-        if not (lingers or against_exact.verdict is Verdict.REFUTED):
-            return found
-        self.paths.curves["weak"] = bias
-        size = (
-            f"Against the exact mean the bias is still {bias.errors.value[bias.resolved[-1]]:.2g}."
-        )
-        return replace(against_exact, reason=f"{size} {against_exact.reason}")
-
-    def _judge(self, conditions: Conditions, order: float) -> Ruling:
-        verdict, diagnosis = conditions.judge(order), None
-        if verdict is Verdict.REFUTED:
-            diagnosis = diagnose(self.name, conditions.defects(order))
-            local = diagnosis.summary.removesuffix(".")
-        elif verdict is Verdict.HOLDS:
-            local = "every condition is met"
-        else:
-            local = f"does not apply, since {conditions.why_silent(order)}"
-        return Ruling(self, verdict, local, None, diagnosis, local_verdict=verdict)
-
-    def _measure(self, conditions: Conditions) -> Ruling:
-        order = conditions.attained
-        beyond = conditions.judge(order + 0.5)
-        if beyond is Verdict.REFUTED:
-            return Ruling(self, None, f"order {order:g}", None, None, order, Verdict.HOLDS)
-        if order:
-            return Ruling(self, None, f"order {order:g} or more", None, None, order, Verdict.HOLDS)
-        return Ruling(self, None, f"does not apply, since {conditions.why_silent(0.5)}", None)
+    @functools.cached_property
+    def _reference_is_fine(self) -> bool:
+        return self.paths.reference_keeps_its_order()
 
     def solves_other_calculus(self) -> bool:
         """Whether the limit would be right if the scheme declared the other calculus."""
-        other = "ito" if self.scheme.calculus == "stratonovich" else "stratonovich"
         if "additive" in self.classes or not self.bench.setup.sde.structure.differentiable:
             return False
-        twin = WholePaths(
-            Bench(self.case.problem, self.scheme.claiming(calculus=other)), *self._options
+        other = "ito" if self.scheme.calculus == "stratonovich" else "stratonovich"
+        bench = Bench(self.case.problem, self.scheme.claiming(calculus=other), self._runtime)
+        twin = WholePaths(bench, self._seed, self._number, self._budget)
+        errors = [
+            reading.curve.errors.value[-1]
+            for paths in (twin, self.paths)
+            if (reading := paths.limit(Size(), pathwise=True)) and reading.curve
+        ]
+        return len(errors) == 2 and errors[0] < EXPLAINED * errors[1]
+
+
+class Inquiry:
+    """One claim on one problem. An order that is not claimed is only measured."""
+
+    def __init__(self, trial: Trial, kind: str) -> None:
+        self.trial, self.kind = trial, kind
+        claimed = {each: trial.scheme.order(each, trial.classes) for each in (STRONG, WEAK)}
+        self.claim = claimed.get(kind)
+        self.order = self.claim or LIMIT_ORDER
+        # A scheme that claims no strong order need only converge in law.
+        self.pathwise = kind == STRONG or (kind == LIMIT and claimed[STRONG] is not None)
+        self.watches = {Source.SLOPE: Watch(self._slope), Source.FAULTS: Watch(self._faults)}
+        self.out_of_budget = False
+
+    @property
+    def is_judged(self) -> bool:
+        return self.kind == LIMIT or self.claim is not None
+
+    @property
+    def conditions(self) -> Conditions:
+        return self.trial.conditions[STRONG if self.pathwise else WEAK]
+
+    @functools.cached_property
+    def one_step(self) -> OneStep:
+        return _ONE_STEP[self.conditions.judge(self.order)]
+
+    @property
+    def ruling(self) -> Ruling:
+        return policy.decide(self.evidence)
+
+    @property
+    def evidence(self) -> Evidence:
+        trial, case = self.trial, self.trial.case
+        slope, faults = (self.watches[source].sighting for source in Source)
+        objects = any(each.short_over or each.seen is Seen.LOW for each in (slope, faults))
+        if self.one_step is OneStep.DEFECT:  # truncation would spoil the limit's terms as well
+            could_be_truncation = trial.inquiries[LIMIT].one_step is not OneStep.MET
+        else:
+            could_be_truncation = objects or self.one_step is OneStep.SILENT
+        return Evidence(
+            self.claim,
+            self.pathwise,
+            self.one_step,
+            slope,
+            faults,
+            limit=self._limit(),
+            equation=trial.equation(thorough=slope.short_over > 1),
+            tied=bool(trial.scheme.models),
+            principal=case.principal,
+            needs_paths=case.needs_paths,
+            truncating=could_be_truncation and trial.is_truncating,
         )
-        return twin.limit(pathwise=self.claim("strong") is not None).verdict is Verdict.HOLDS
+
+    def advance(self) -> bool:
+        """Gather what the policy asks for. False if it asks for nothing that the budget allows."""
+        if self.out_of_budget:
+            return False
+        ruling = self.ruling
+        if ruling.action is None:
+            return False
+        depth = ROUGH_DEPTH if self.kind == STRONG and self._is_rough else 1
+        self.out_of_budget = not self.watches[ruling.source].take(ruling.action, depth)
+        return not self.out_of_budget
+
+    def glance(self) -> None:
+        """A first look at whole paths, for a plot or a slope that decides nothing."""
+        if self.watches[Source.SLOPE].reading is None:
+            self.watches[Source.SLOPE].take(Action.FIRST_LOOK)
+
+    @property
+    def _is_rough(self) -> bool:
+        rough = self.trial.equation(thorough=False) in (Equation.ROUGH, Equation.JUMPS)
+        return rough and bool(self.trial.scheme.models)
+
+    def _limit(self) -> Limit:
+        if self.kind == LIMIT:
+            return Limit.RIGHT
+        limit = self.trial.inquiries[LIMIT]
+        ruling = limit.ruling
+        if ruling.verdict is Verdict.REFUTED:
+            return Limit.WRONG_PATHS if limit.pathwise else Limit.WRONG_LAW
+        is_open = ruling.verdict is Verdict.INCONCLUSIVE and ruling.ground is not Ground.NOT_RUN
+        return Limit.OPEN if is_open else Limit.RIGHT
+
+    def _slope(self, size: Size) -> Reading | None:
+        paths = self.trial.paths
+        if self.kind == LIMIT:
+            return paths.limit(size, pathwise=self.pathwise)
+        if self.kind == STRONG:
+            return paths.strong(size, order=self.order, rough=self._is_rough)
+        return paths.weak(size, order=self.order)
+
+    def _faults(self, size: Size) -> Reading | None:
+        # Weak order 1 needs the same terms as the limit, which may be read path by path.
+        order = self.order if self.pathwise else LIMIT_ORDER
+        pathwise = self.pathwise or self.trial.inquiries[LIMIT].pathwise
+        return self.trial.paths.faults(size, order=order, pathwise=pathwise)

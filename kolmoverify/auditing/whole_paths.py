@@ -1,219 +1,300 @@
-"""Rates and the limit on whole paths, with more paths and smaller steps until they are decided."""
+"""Run whole paths of one scheme on one problem, within the budget, and say what they show."""
 
 import functools
-from collections.abc import Generator, Iterator
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kolmoverify.auditing.convergence import Bench, Convergence
+from kolmoverify.auditing import planted
+from kolmoverify.auditing.budget import Budget
+from kolmoverify.auditing.convergence import DIFFERENCES, ERRORS, Bench, Convergence
 from kolmoverify.auditing.pilot import Pilot, ladder
-from kolmoverify.evidence import ErrorCurve, Judgement, Verdict, quantile
-from kolmoverify.evidence.rates import BLOW_UP, LEAST_LEVELS, REFERENCE, ROUNDING, SAMPLING
+from kolmoverify.auditing.policy import LIMIT_ORDER, Seen
+from kolmoverify.evidence import ErrorCurve, Interval, Verdict
+from kolmoverify.evidence.rates import (
+    BLOW_UP,
+    LEAST_LEVELS,
+    ORDER_SPACING,
+    REFERENCE,
+    ROUNDING,
+    SAMPLING,
+)
 
+LEVELS = LEAST_LEVELS + 2  # so that one may be lost at each end
 ROUGH_SPACING = 0.25  # outside the theorems, orders need not be multiples of 1/2
-JUMP_ORDER = 0.75  # the most on a fixed grid (Müller-Gronbach and Yaroslavtseva, 2023)
-CLOSE = 0.05  # of a typical move: a reference that is any rougher shows nothing path by path
-SMOOTH = slice(-1)  # the probes without the payoff
+# The mean of n squared normal errors has a root with the standard error 1 / sqrt(2 n). With 128
+# paths that is 6%, inside the tenth that a level needs, and 1,024 leave room for heavy tails.
+FEWEST_PATHS, USUAL_PATHS, USUAL_PATHS_IN_LAW = 128, 1024, 8192
+FIRST_LOOK_SECONDS = 0.15
+MOST_STEPS, MOST_PATHS = 2**22, 2**32
+STREAMS_PER_PROBLEM = 64
+# Of the reference's steps to the smallest of the scheme's. An error of order 1 is resolved when
+# it is 10 times the reference's, so 8 loses only the finest level. Where that is too dear, 2
+# still shows a wrong limit, and the differences give the slope.
+FINE_REFERENCE, COARSE_REFERENCE = 8, 2
+WITHOUT_PAYOFF, PAYOFF = slice(-1), slice(-1, None)
 
 
 @dataclass(frozen=True)
-class Effort:
-    """The first try. Each is multiplied by up to `most` where that does not decide."""
+class Size:
+    """Of a look: its steps are `depth` times smaller than those of the first look at a smooth
+    problem, and it has `breadth` times the paths."""
 
-    paths: int = 512
-    weak_paths: int = 2**13
-    levels: int = 6
-    most: int = 64
+    depth: int = 1
+    breadth: int = 1
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one look showed. `curve` is of ERRORS or of DIFFERENCES, as `quantity` says."""
+
+    seen: Seen
+    text: str
+    curve: ErrorCurve | None = None
+    quantity: str = ERRORS
+    estimate: float | None = None
+    interval: Interval | None = None
+    hidden_fault: float = math.inf
+
+    @property
+    def levels_lost_to_noise(self) -> int:
+        """Of the smallest steps, below those that the reading rests on."""
+        curve = self.curve
+        return curve.floors[curve.resolved.stop :].count(SAMPLING) if curve else 0
 
 
 class WholePaths:
-    """Errors are measured in units of how far each coordinate typically moves."""
+    """Errors are in units of each coordinate's mean move. A look that the budget does not allow
+    returns None. Looks share their runs where they can."""
 
-    def __init__(self, bench: Bench, seed: int, stream: int, effort: Effort) -> None:
-        self.bench, self.seed, self.effort = bench, seed, effort
-        self._streams = iter(range(8 * stream, 8 * stream + 8))
-        self._runs: list[Convergence] = []
-        self.curves: dict[str, ErrorCurve] = {}
-        self.pilot = Pilot(bench)
+    def __init__(self, bench: Bench, seed: int, number: int, budget: Budget) -> None:
+        self.bench, self.pilot = bench, Pilot(bench)
+        self._seed, self._budget = seed, budget
+        self._first_stream = STREAMS_PER_PROBLEM * number
+        self._runs: dict[tuple[Any, ...], Any] = {}
+        self._first_paths: dict[tuple[Any, ...], int] = {}
 
     @property
     def cost(self) -> int:
-        return sum(run.cost for run in self._runs)
+        return sum(run.cost for run in self._runs.values())
 
-    def strong(self, order: float | None, *, insist: bool) -> Judgement:
-        """Without an order, the slope is only measured."""
-        found = self._escalate("strong", order, self._strong_curves(insist))
-        if not (order and insist and found.verdict is Verdict.INCONCLUSIVE):
-            return found
-        # The mean error is below the RMS error, so it can refute too, and its tails are lighter.
-        mean_errors = self._runs[-1].strong(self._cheapest_kind, power=1)
-        if (in_mean := mean_errors.judge(order)).verdict is not Verdict.REFUTED:
-            return found
-        self.curves["strong"] = mean_errors
-        return replace(in_mean, reason=f"The mean absolute error decides. {in_mean.reason}")
-
-    def strong_where_rough(self, order: float) -> Judgement:
-        """Outside the theorems, only the smallest steps show what the roughness costs."""
-        found = self._escalate("strong", order, self._finer_curves(), ROUGH_SPACING)
-        doubtful = order > JUMP_ORDER and not self.curves["strong"].is_exact
-        if not (doubtful and found.verdict is Verdict.HOLDS and self.pilot.roughness.jumps):
-            return found
-        reason = (
-            f"Slope {found.estimate:.2f}, but the coefficients jump, which can lower the order to "
-            f"{JUMP_ORDER:g} at smaller steps."
-        )
-        return replace(found, verdict=Verdict.INCONCLUSIVE, reason=reason)
-
-    def weak(self, order: float | None, *, insist: bool) -> Judgement:
-        return self._escalate("weak", order, self._weak_curves(insist))
-
-    def limit(self, *, pathwise: bool) -> Judgement:
-        """Whether the scheme approaches the truth: path by path, or else at least in law."""
-        run = self._against_truth
-        if SAMPLING in run.strong().floors and self.effort.most > 1:
-            run.add(3 * run.paths)
-        errors = run.strong()
-        if errors.floors[-1] == BLOW_UP:
+    def limit(self, size: Size, *, pathwise: bool) -> Reading | None:
+        """Whether the scheme approaches the truth: path by path, or else in law."""
+        if (run := self._convergence(size, truth=True)) is None:
+            return None
+        curve = run.strong()
+        if curve.floors[-1] == BLOW_UP:
             count = f"{run.blown_up[-1]:,} of {run.paths:,} paths"
-            return Judgement(Verdict.INCONCLUSIVE, f"{count} blow up at h = {errors.h[-1]:.2g}.")
-        falling = errors.judge(0.5)
-        on_floor = errors.floors[-1] in (REFERENCE, ROUNDING) and errors.errors.value[-1] < CLOSE
-        if on_floor or falling.verdict is Verdict.HOLDS:
-            return Judgement(
-                Verdict.HOLDS, f"Paths come within {errors.errors.value[-1]:.1g} of the truth."
+            return Reading(Seen.BLOW_UP, f"{count} blow up at h = {curve.h[-1]:.2g}.", curve)
+        reading = _read(curve, ERRORS, LIMIT_ORDER)
+        subject = "Paths are"
+        if not (pathwise or reading.seen in (Seen.CLEAR, Seen.NO_ERROR) or _on_floor(curve)):
+            curve, subject = run.weak(ERRORS, WITHOUT_PAYOFF), "Its law is"
+            reading = _read(curve, ERRORS, LIMIT_ORDER)
+        error, h = curve.errors.value, curve.h
+        if reading.seen is Seen.SHORT:
+            first, last = curve.resolved[0], curve.resolved[-1]
+            text = (
+                f"The error does not vanish at any useful rate: it is {error[first]:.2g} of the "
+                f"mean move at h = {h[first]:.2g}, and {error[last]:.2g} at h = {h[last]:.2g}."
             )
-        if pathwise and falling.verdict is Verdict.REFUTED:
-            return self._stalled(errors)
-        return self._limit_in_law()
+            return Reading(Seen.SHORT, text, curve)
+        seen = Seen.CLEAR if _on_floor(curve) and not curve.is_exact else reading.seen
+        text = f"{subject} {error[-1]:.1g} of the mean move from the truth at h = {h[-1]:.2g}."
+        return Reading(seen, text, curve)
 
-    def payoff_errors(self, *, insist: bool = False) -> ErrorCurve:
-        """The weak error of the problem's own payoff."""
-        run = self._for_law
-        if insist and run.paths < self._most_weak_paths:
-            run.add(self._most_weak_paths - run.paths)
+    def strong(self, size: Size, *, order: float, rough: bool) -> Reading | None:
+        # Smaller steps need no reference, since differences fall at the same rate as errors.
+        truth = size.depth == 1 or self._has_exact
+        if (run := self._convergence(size, truth=truth)) is None:
+            return None
+        quantity = ERRORS if truth and not _hidden_by_reference(run.strong()) else DIFFERENCES
+        spacing = ROUGH_SPACING if rough else ORDER_SPACING
+        reading = _read(run.strong(quantity), quantity, order, spacing)
+        if reading.seen is not Seen.NOISY:
+            return reading
+        # The mean error is below the RMS error, so it can object too, and its tails are lighter.
+        in_mean = _read(run.strong(quantity, power=1), quantity, order)
+        if in_mean.seen is not Seen.SHORT:
+            return reading
+        return replace(in_mean, text=f"The mean absolute error decides. {in_mean.text}")
+
+    def weak(self, size: Size, *, order: float) -> Reading | None:
+        if (run := self._for_law(size)) is None:
+            return None
+        quantity = ERRORS if self._has_exact else DIFFERENCES
+        reading = _read(run.weak(quantity, WITHOUT_PAYOFF), quantity, order)
+        if self.bench.problem.expectation is None:
+            return reading
+        # Differences between step sizes can hide a bias that the exact mean shows.
+        bias = run.bias(self.bench.problem.expectation)
+        against_exact = _read(bias, ERRORS, order)
+        lingers = not bias.floors[-1] and against_exact.seen is not Seen.CLEAR
+        if not (lingers or against_exact.seen is Seen.SHORT):
+            return reading
+        left = (
+            f"Against the exact mean the bias is still {bias.errors.value[bias.resolved[-1]]:.2g}."
+        )
+        return replace(against_exact, text=f"{left} {against_exact.text}")
+
+    def faults(self, size: Size, *, order: float, pathwise: bool) -> Reading | None:
+        """How large a fault could hide in the terms that this order needs."""
+        steps = ladder(self.pilot.first * size.depth, LEVELS)[-1 if pathwise else -2]
+
+        def make(stream: int) -> planted.Regression:
+            return planted.Regression(
+                self.bench, self.pilot, self._twins, steps, self._seed, stream, pathwise=pathwise
+            )
+
+        usual = USUAL_PATHS if pathwise else USUAL_PATHS_IN_LAW
+        if (run := self._grown(("faults", pathwise, steps), make, usual, size)) is None:
+            return None
+        shares = [s for s in run.shares() if s.term != planted.ITERATED or order > LIMIT_ORDER]
+        lacks_twin = planted.ITERATED not in self._twins[1] and not self._is_additive
+        if pathwise and order > LIMIT_ORDER and lacks_twin:
+            return Reading(Seen.NO_ERROR, "The equation is too large for a reference of order 1.")
+        return _read_shares(shares, run.h)
+
+    def reference_keeps_its_order(self) -> bool:
+        """If it does not, the equation may deny any scheme its order. Too few paths must not
+        excuse a scheme, so they grow while the budget lasts."""
+        bench, size = self.bench.with_reference(), Size(depth=4)
+        order = bench.stepper.scheme.order("strong", bench.setup.sde.structure.classes)
+        assert order is not None
+
+        def make(stream: int) -> Convergence:
+            steps = ladder(self.pilot.first * size.depth, LEVELS + 1)
+            return Convergence(bench, steps, self._seed, truth=False, scale=self.pilot.scale)
+
+        while run := self._grown(("reference",), make, USUAL_PATHS, size):
+            reading = _read(run.strong(DIFFERENCES), DIFFERENCES, order)
+            if reading.seen is not Seen.NOISY or size.breadth >= 64:
+                return reading.seen in (Seen.CLEAR, Seen.NO_ERROR)
+            size = replace(size, breadth=4 * size.breadth)
+        return False
+
+    def payoff_errors(self) -> tuple[ErrorCurve, str] | None:
+        """The weak error of the problem's own payoff, and the quantity that stands for it."""
+        if (run := self._for_law(Size())) is None:
+            return None
         if self.bench.problem.expectation is not None:
-            return run.bias(self.bench.problem.expectation)
-        return run.weak(self._cheapest_kind, slice(-1, None))
+            return run.bias(self.bench.problem.expectation), ERRORS
+        quantity = ERRORS if self._has_exact else DIFFERENCES
+        return run.weak(quantity, PAYOFF), quantity
 
-    def level_differences(self) -> ErrorCurve:
-        return self._against_truth.strong("differences")
+    def level_differences(self) -> ErrorCurve | None:
+        run = self._convergence(Size(), truth=True)
+        return run and run.strong(DIFFERENCES)
+
+    @property
+    def _has_exact(self) -> bool:
+        return self.bench.problem.exact is not None
+
+    @property
+    def _is_additive(self) -> bool:
+        return "additive" in self.bench.setup.sde.structure.classes
+
+    @functools.cached_property
+    def _twins(self) -> Any:
+        return planted.twins(self.bench)
 
     def _probes(self, x: Tensor) -> Tensor:
-        """Smooth and bounded, since heavy tails break error bars. The payoff comes last."""
-        z = ((x - self.pilot.centre) / self.pilot.scale).T
-        pairs = [(z + z.roll(1, 0)).cos()] if len(z) > 1 else []
-        payoff = self.bench.payoff(x) if self.bench.problem.payoff else z[:1]
-        return torch.cat([z.sin(), z.cos(), *pairs, payoff])
+        """The payoff comes last."""
+        payoff = self.bench.payoff(x) if self.bench.problem.payoff else x.T[:1]
+        return torch.cat([self.pilot.probes(x), payoff])
 
-    def _run(self, first: int, paths: int, *, truth: bool) -> Convergence:
-        steps = ladder(first, self.effort.levels)
-        run = Convergence(
-            self.bench,
-            steps,
-            self.seed,
-            stream=next(self._streams),
-            truth=truth,
-            powers=(2, 1),
-            probes=self._probes,
-            scale=self.pilot.scale,
-        )
-        self._runs.append(run)
-        return run.add(paths)
+    def _for_law(self, size: Size) -> Convergence | None:
+        # A run of its own is cheap for a compiled step, and otherwise not worth a first look.
+        if size == Size() and not self.bench.stepper.is_fused:
+            return self._convergence(size, truth=True)
+        return self._convergence(size, truth=self._has_exact, in_law=True)
 
-    @functools.cached_property
-    def _against_truth(self) -> Convergence:
-        return self._run(self.pilot.first, self.effort.paths, truth=True)
+    def _convergence(self, size: Size, *, truth: bool, in_law: bool = False) -> Convergence | None:
+        # A weak error falls faster than its noise, so it is resolved best at larger steps.
+        steps = ladder(self.pilot.first * size.depth // (2 if in_law else 1), LEVELS)
 
-    @functools.cached_property
-    def _for_law(self) -> Convergence:
-        if self.effort.most == 1:
-            return self._against_truth
-        exact = bool(self.bench.problem.exact)
-        return self._run(self.pilot.first // 2, self.effort.weak_paths, truth=exact)
-
-    @property
-    def _cheapest_kind(self) -> str:
-        return "errors" if self.bench.problem.exact else "differences"
-
-    @property
-    def _most_weak_paths(self) -> int:
-        fused = self.bench.stepper.is_fused and self.effort.most > 1
-        return self.effort.weak_paths * self.effort.most * (4 if fused else 1)
-
-    def _strong_curves(self, insist: bool) -> Iterator[ErrorCurve]:
-        def best(run: Convergence) -> ErrorCurve:
-            errors = run.strong()
-            hidden = REFERENCE in errors.floors and len(errors.resolved) < LEAST_LEVELS + 1
-            return run.strong("differences") if hidden else errors
-
-        run = self._against_truth
-        yield best(run)
-        if insist and self.effort.most > 1:
-            yield best(run.add(3 * run.paths))
-            yield from self._finer_curves()
-
-    def _finer_curves(self) -> Iterator[ErrorCurve]:
-        exact = bool(self.bench.problem.exact)
-        run = self._run(16 * self.pilot.first, 2 * self.effort.paths, truth=exact)
-        yield run.strong(self._cheapest_kind)
-        if self.effort.most > 1:
-            yield run.add(7 * run.paths).strong(self._cheapest_kind)
-
-    def _weak_curves(self, insist: bool) -> Iterator[ErrorCurve]:
-        def with_more_paths(run: Convergence, most: int) -> Generator[ErrorCurve, None, ErrorCurve]:
-            yield (curve := run.weak(kind, SMOOTH))
-            while insist and 4 * run.paths <= most:
-                yield (curve := run.add(3 * run.paths).weak(kind, SMOOTH))
-            return curve
-
-        kind, run = self._cheapest_kind, self._against_truth
-        # A run of its own is cheap for a fused step, and otherwise only made when it has to decide.
-        run = self._for_law if insist or self.bench.stepper.is_fused else run
-        last = yield from with_more_paths(run, self._most_weak_paths)
-        if insist and self.effort.most > 1 and not last.floors[-1]:
-            # Smaller steps need more paths, since a weak error falls faster than its noise.
-            finer = self._run(4 * run.steps[0], run.paths // 8, truth=kind == "errors")
-            yield from with_more_paths(finer, 2 * run.paths)
-
-    def _escalate(
-        self, kind: str, order: float | None, curves: Iterator[ErrorCurve], spacing: float = 0.5
-    ) -> Judgement:
-        for curve in curves:
-            self.curves[kind] = curve
-            judgement = curve.judge(order or 0.5, spacing)
-            if order is None or judgement.verdict is not Verdict.INCONCLUSIVE:
-                break
-        return judgement
-
-    def _limit_in_law(self) -> Judgement:
-        run = self._against_truth
-        while True:
-            errors, last_change = run.weak("errors", SMOOTH), run.weak("differences", SMOOTH)
-            falling = errors.judge(0.5)
-            if falling.verdict is Verdict.REFUTED:
-                return self._stalled(errors)
-            # Errors of order 1/2 or more leave at most 2.5 times the last change still to come.
-            resolution = quantile() * errors.noise[-1] + 2.5 * last_change.errors.value[-1]
-            near = errors.errors.value[-1] <= resolution or errors.floors[-1] in (
-                REFERENCE,
-                ROUNDING,
+        def make(stream: int) -> Convergence:
+            options: dict[str, Any] = {
+                "stream": stream,
+                "truth": truth,
+                "powers": (2, 1),
+                "probes": self._probes,
+                "scale": self.pilot.scale,
+            }
+            run = Convergence(self.bench, steps, self._seed, refinement=FINE_REFERENCE, **options)
+            if run.price.per_path * 2 * FEWEST_PATHS <= FIRST_LOOK_SECONDS:
+                return run
+            return Convergence(
+                self.bench, steps, self._seed, refinement=COARSE_REFERENCE, **options
             )
-            last_try = run.paths >= self.effort.paths * min(16, self.effort.most)
-            if falling.verdict is Verdict.HOLDS or (near and last_try):
-                reached = max(resolution, errors.errors.value[-1])
-                return Judgement(Verdict.HOLDS, f"Its law comes within {reached:.1g} of the truth.")
-            if run.paths >= self.effort.paths * self.effort.most:
-                return replace(falling, verdict=Verdict.INCONCLUSIVE)
-            run.add(3 * run.paths)
 
-    def _stalled(self, errors: ErrorCurve) -> Judgement:
-        self.curves["limit"] = errors
-        first, last = errors.resolved[0], errors.resolved[-1]
-        error, h = errors.errors.value, errors.h
-        reason = (
-            f"The error does not vanish at any useful rate: {error[first]:.2g} at h = "
-            f"{h[first]:.2g} and {error[last]:.2g} at h = {h[last]:.2g}."
-        )
-        return Judgement(Verdict.REFUTED, reason)
+        if steps[-1] > MOST_STEPS:
+            return None
+        usual = USUAL_PATHS_IN_LAW if in_law else USUAL_PATHS
+        return self._grown(("errors", in_law, truth, steps[0]), make, usual, size)
+
+    def _grown(
+        self, key: tuple[Any, ...], make: Callable[[int], Any], usual: int, size: Size
+    ) -> Any:
+        """The run of this key, made if it is new, with the paths of that size, or else None."""
+        if key not in self._runs:
+            run = self._runs[key] = make(self._first_stream + len(self._runs) % STREAMS_PER_PROBLEM)
+            seconds = FIRST_LOOK_SECONDS * size.depth
+            self._first_paths[key] = run.price.paths_within(seconds, FEWEST_PATHS, usual)
+        run, wanted = self._runs[key], self._first_paths[key] * size.breadth
+        if run.paths < wanted:
+            work = run.price.for_paths(wanted - run.paths)
+            if wanted > MOST_PATHS or not self._budget.allows(work):
+                return None
+            added = wanted - run.paths
+            with self._budget.spending(lambda: run.price.for_paths(added)):
+                run.add(added, self._budget.tick)
+        return run
+
+
+def _on_floor(curve: ErrorCurve) -> bool:
+    """The scheme is as close to the truth as the truth can tell."""
+    return curve.floors[-1] in (REFERENCE, ROUNDING)
+
+
+def _hidden_by_reference(errors: ErrorCurve) -> bool:
+    return REFERENCE in errors.floors and len(errors.resolved) <= LEAST_LEVELS
+
+
+def _read(
+    curve: ErrorCurve, quantity: str, order: float, spacing: float = ORDER_SPACING
+) -> Reading:
+    judgement = curve.judge(order, spacing)
+    if curve.is_exact:
+        seen = Seen.NO_ERROR
+    elif curve.blows_up:
+        seen = Seen.BLOW_UP
+    elif judgement.verdict is not Verdict.INCONCLUSIVE:
+        seen = Seen.CLEAR if judgement.verdict is Verdict.HOLDS else Seen.SHORT
+    elif curve.is_noisy:
+        seen = Seen.NOISY
+    else:
+        seen = Seen.LOW if curve.is_below(order) else Seen.DRIFTING
+    return Reading(seen, judgement.reason, curve, quantity, judgement.estimate, judgement.interval)
+
+
+def _read_shares(shares: list[planted.Share], h: float) -> Reading:
+    if not all(math.isfinite(share.bound) for share in shares):
+        return Reading(Seen.BLOW_UP, f"Paths blow up at h = {h:.2g}.")
+    if lasting := [share for share in shares if share.stays]:
+        share = max(lasting, key=lambda share: share.effect)
+        text = f"At h = {h:.2g} it acts as if the {share.term} were off by {share.value:+.1%}."
+        return Reading(Seen.SHORT, text)
+    if not shares:
+        return Reading(Seen.NO_ERROR, "The equation has no term to get wrong.", hidden_fault=0.0)
+    share = max(shares, key=lambda share: share.bound)
+    text = (
+        f"At h = {h:.2g}, a fault of over {100 * share.bound:.2g}% in the {share.term} would show."
+    )
+    # The estimate and its change hold about one standard error each, and the radius three.
+    noisy = share.radius > share.bound / 3
+    return Reading(Seen.NOISY if noisy else Seen.DRIFTING, text, hidden_fault=share.bound)

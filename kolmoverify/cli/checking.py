@@ -55,6 +55,12 @@ def audit(
     sde: Annotated[
         list[str] | None, Option(help="Add a kv.SDE or kv.Problem, as file.py:name.")
     ] = None,
+    seconds: Annotated[
+        float | None,
+        Option(
+            help="How long it may go on trying to decide.", show_default="a fixed amount of work"
+        ),
+    ] = None,
     seed: Seed = 0,
     device: Device = "cpu",
     out: Folder = None,
@@ -73,11 +79,14 @@ def audit(
         if not isinstance(subject, kv.Sampler):
             own = [load(each, (kv.SDE, kv.Problem)) for each in sde or []]
             return publish(
-                lambda: kv.audit(subject, seed=seed, sde=own, device=device, **claims), folder
+                lambda: kv.audit(
+                    subject, seed=seed, sde=own, seconds=seconds, device=device, **claims
+                ),
+                folder,
             )
-        if sde or any(claims.values()):
+        if sde or seconds is not None or any(claims.values()):
             raise InputError(
-                f"{target} is a sampler: leave out --strong, --weak, --noise and --sde."
+                f"{target} is a sampler: leave out --strong, --weak, --noise, --sde and --seconds."
             )
         return publish(lambda: kv.audit_sampler(subject, seed=seed), folder)
 

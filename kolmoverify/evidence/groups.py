@@ -11,6 +11,7 @@ from torch import Tensor
 from kolmoverify.evidence.verdicts import RATE_PER_CHECK, Interval, quantile
 
 GROUPS = 64
+"""A standard error from this many groups is itself good to 1 / sqrt(2 * 63) = 9%."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from enum import StrEnum
 ERROR_RATE = 1e-3
 """The chance that sampling noise alone turns any verdict of one audit or study."""
 CHECKS_PER_RUN = 20
+"""The chances of single checks add up at worst, so each gets this share of ERROR_RATE."""
 RATE_PER_CHECK = ERROR_RATE / CHECKS_PER_RUN
 
 

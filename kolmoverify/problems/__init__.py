@@ -11,7 +11,7 @@ from kolmoverify.problems.classics import (
     rotation,
     two_brownian_motions,
 )
-from kolmoverify.problems.generic import generic_problem
+from kolmoverify.problems.generic import Units, drawing, generic_problem
 from kolmoverify.problems.geometric import gbm, gbm_two_noises, rainbow
 from kolmoverify.problems.kolmogorov import Kolmogorov
 from kolmoverify.problems.pdes import BUILT_IN_PDES
@@ -21,9 +21,11 @@ __all__ = [
     "BUILT_IN_PDES",
     "Kolmogorov",
     "Problem",
+    "Units",
     "cir",
     "clark_cameron",
     "cubic_drift",
+    "drawing",
     "forced_brownian_motion",
     "gbm",
     "gbm_two_noises",

@@ -13,9 +13,8 @@ from kolmoverify.sde import SDE
 
 def ornstein_uhlenbeck() -> Problem:
     """dX = -X dt + dW."""
-    return Problem(
-        SDE(lambda t, x: -x, lambda t, x: torch.ones_like(x), 1), name="Ornstein-Uhlenbeck"
-    )
+    sde = SDE(lambda t, x: -x, lambda t, x: torch.ones_like(x), 1)
+    return Problem(sde, name="Ornstein-Uhlenbeck", formula="a1 = -x1\nb1_1 = 1")
 
 
 def forced_brownian_motion() -> Problem:
@@ -26,7 +25,7 @@ def forced_brownian_motion() -> Problem:
         return x + (torch.sin(t + h) - torch.sin(t)) + noise.dW
 
     sde = SDE(lambda t, x: torch.cos(t) * torch.ones_like(x), lambda t, x: torch.ones_like(x), 1)
-    return Problem(sde, exact=exact, name="dX = cos(t) dt + dW")
+    return Problem(sde, exact=exact, name="dX = cos(t) dt + dW", formula="a1 = cos(t)\nb1_1 = 1")
 
 
 def two_brownian_motions() -> Problem:
@@ -40,7 +39,7 @@ def two_brownian_motions() -> Problem:
         return x.new_tensor([1.0, 2.0]).expand(len(x), 1, 2)
 
     sde = SDE(lambda t, x: torch.zeros_like(x), diffusion, 1)
-    return Problem(sde, exact=exact, name="dX = dW_1 + 2 dW_2")
+    return Problem(sde, exact=exact, name="dX = dW_1 + 2 dW_2", formula="b1_1 = 1\nb1_2 = 2")
 
 
 def hyperbolic_sine(
@@ -72,7 +71,8 @@ def rotation() -> Problem:
         return x * noise.dW.cos() + _quarter_turn(x) * noise.dW.sin()
 
     sde = SDE(lambda t, x: -x / 2, lambda t, x: _quarter_turn(x)[:, :, None], 2)
-    return Problem(sde, [1.0, 0.5], exact=exact, name="rotation")
+    formula = "a1 = -x1/2\na2 = -x2/2\nb1_1 = -x2\nb2_1 = x1"
+    return Problem(sde, [1.0, 0.5], exact=exact, name="rotation", formula=formula)
 
 
 def clark_cameron() -> Problem:
@@ -88,7 +88,8 @@ def clark_cameron() -> Problem:
         return torch.stack([torch.ones_like(x[:, 0]), x[:, 0]], dim=1)
 
     sde = SDE(lambda t, x: torch.zeros_like(x), diffusion, 2)
-    return Problem(sde, [0.5, 0.0], exact=exact, name="Clark-Cameron")
+    formula = "b1_1 = 1\nb2_2 = x1"
+    return Problem(sde, [0.5, 0.0], exact=exact, name="Clark-Cameron", formula=formula)
 
 
 def cir(

@@ -4,7 +4,9 @@ Every coefficient is nonlinear, depends on time, and has a Jacobian that is not 
 are smooth with bounded derivatives, so the order theorems apply.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,39 +14,112 @@ from torch import Tensor
 
 from kolmoverify import arguments
 from kolmoverify.errors import InputError
+from kolmoverify.problems.formulas import assignments, combination, names, products, shortened
 from kolmoverify.problems.problem import Problem
 from kolmoverify.sde import NOISE_CLASSES, SDE
 
 Draw = Callable[..., Tensor]
 """(*shape) -> float64 numbers in [-1, 1]."""
-Field = Callable[[Tensor, Tensor], Tensor]
+
+# In the equation's own units. With these, the drift and the noise each move a path by about
+# 1/2, and each coefficient changes by about its own size along the way.
+DRIFT_HEIGHT, NOISE_HEIGHT, WAVE_NUMBER = 0.8, 0.7, 1.5
 
 
-def _waves(draw: Draw, coupling: Tensor, height: float) -> Field:
-    """Entry k is c_k + s_k sin(x . coupling[:, k] + w_k t + phi_k)."""
-    level, swing, speed, phase = draw(4, coupling.shape[1])
+@dataclass(frozen=True)
+class Units:
+    """The equation runs for `duration` from the time `t0`, with states of about `size`."""
 
-    def field(t: Tensor, x: Tensor) -> Tensor:
-        angle = x @ coupling.to(x) + speed.to(x) * t + (3 * phase).to(x)
-        return (height * level).to(x) + (height * swing).to(x) * angle.sin()
+    t0: float = 0.0
+    duration: float = 1.0
+    size: float = 1.0
 
-    return field
+    @property
+    def drift(self) -> float:
+        return self.size / self.duration
+
+    @property
+    def noise(self) -> float:
+        return self.size / self.duration**0.5
 
 
-def _diffusion(noise: str, d: int, m: int, draw: Draw) -> Field:
-    if noise == "diagonal":
-        return _waves(draw, torch.diag(1.5 * draw(d)), 0.7)
-    height = 0.7 / m**0.5
-    if noise != "commutative":
-        entries = _waves(
-            draw, draw(d, d * m) * (0.0 if noise == "additive" else 1.5 / d**0.5), height
-        )
-        return lambda t, x: entries(t, x).view(-1, d, m)
-    # Diagonal fields commute, and so do their mixtures after any change of coordinates.
-    # Here y = (x_1, x_2 - shear_2 sin x_1, ...), up to a linear map.
-    diagonal, mixture = _waves(draw, torch.diag(1.5 * draw(d)), height), draw(d, m)
-    shear = 0.5 * draw(d) * (torch.arange(d) > 0)
-    basis = torch.eye(d, dtype=torch.float64) + draw(d, d) / (2 * d)
+class _Coefficient(NamedTuple):
+    function: Callable[[Tensor, Tensor], Tensor]
+    formula: list[str]
+
+
+class _Waves:
+    """Entry k is level_k + swing_k sin(x . coupling[:, k] + speed_k (t - t0) + phase_k).
+
+    A `coupling` with one axis is a diagonal: entry k then reads coordinate k alone.
+    """
+
+    def __init__(self, draw: Draw, coupling: Tensor, height: float, units: Units) -> None:
+        level, swing, speed, phase = draw(4, coupling.shape[-1])
+        self._level, self._swing = shortened(height * level), shortened(height * swing)
+        self._speed, self._phase = shortened(speed / units.duration), shortened(3 * phase)
+        self._coupling, self._t0 = shortened(coupling), units.t0
+        self._reads_x = bool(coupling.any())
+
+    def __call__(self, t: Tensor, x: Tensor) -> Tensor:
+        angle = self._speed.to(x) * (t - self._t0) + self._phase.to(x)
+        if self._reads_x:
+            coupling = self._coupling.to(x)
+            angle = angle + (x * coupling if coupling.ndim == 1 else x @ coupling)
+        return (self._level.to(x) + self._swing.to(x) * angle.sin()).expand(len(x), -1)
+
+    def entries(self, x: Sequence[str]) -> list[str]:
+        elapsed = f"(t - {self._t0:.15g})".replace("- -", "+ ") if self._t0 else "t"
+        coupling = self._coupling if self._coupling.ndim == 2 else self._coupling.diag()
+        numbers = torch.vstack([coupling, self._speed, self._phase])
+        angles = products(numbers.T, [*x, elapsed, ""])
+        rows = zip(self._level.tolist(), self._swing.tolist(), angles, strict=True)
+        return [combination([(level, ""), (swing, f"sin({at})")]) for level, swing, at in rows]
+
+
+def _drift(d: int, draw: Draw, units: Units) -> _Coefficient:
+    linear = shortened(draw(d, d) / (2 * d * units.duration))
+    coupling = WAVE_NUMBER * draw(d, d) / (d**0.5 * units.size)
+    waves, x = _Waves(draw, coupling, DRIFT_HEIGHT * units.drift, units), names("x", d)
+    parts = zip(products(linear.T, x), waves.entries(x), strict=True)
+    sums = [f"{line} + {wave}".replace("+ -", "- ") for line, wave in parts]
+    return _Coefficient(
+        lambda t, x: x @ linear.to(x) + waves(t, x), assignments(names("a", d), sums)
+    )
+
+
+def _entrywise_diffusion(noise: str, d: int, draw: Draw, units: Units) -> _Coefficient:
+    """One noise per coordinate. For general noise, its size reads the other coordinates too."""
+    if noise == "general":
+        coupling = draw(d, d) / d**0.5
+    else:
+        coupling = torch.zeros(d, dtype=torch.float64) if noise == "additive" else draw(d)
+    waves = _Waves(draw, WAVE_NUMBER * coupling / units.size, NOISE_HEIGHT * units.noise, units)
+    diagonal = [f"b{i + 1}_{i + 1}" for i in range(d)]
+    return _Coefficient(waves, assignments(diagonal, waves.entries(names("x", d))))
+
+
+def _as_matrix(entrywise: _Coefficient) -> _Coefficient:
+    return _Coefficient(lambda t, x: entrywise.function(t, x).diag_embed(), entrywise.formula)
+
+
+def _full_diffusion(noise: str, d: int, m: int, draw: Draw, units: Units) -> _Coefficient:
+    wave_number = 0.0 if noise == "additive" else WAVE_NUMBER / (d**0.5 * units.size)
+    waves = _Waves(draw, wave_number * draw(d, d * m), NOISE_HEIGHT * units.noise / m**0.5, units)
+    formula = assignments(_entry_names(d, m), waves.entries(names("x", d)))
+    return _Coefficient(lambda t, x: waves(t, x).view(-1, d, m), formula)
+
+
+def _commuting_diffusion(d: int, m: int, draw: Draw, units: Units) -> _Coefficient:
+    """Diagonal fields commute, and so do their mixtures after any change of coordinates.
+
+    Here they are diagonal in y = (z_1, z_2 - shear_2 sin z_1, ...), where x = basis z.
+    """
+    height = NOISE_HEIGHT / (m * units.duration) ** 0.5
+    diagonal, mixture = _Waves(draw, WAVE_NUMBER * draw(d), height, units), shortened(draw(d, m))
+    shear = shortened(draw(d) / 2)
+    shear[0] = 0.0
+    basis = shortened(units.size * (torch.eye(d, dtype=torch.float64) + draw(d, d) / (2 * d)))
     inverse = torch.linalg.inv(basis)
 
     def diffusion(t: Tensor, x: Tensor) -> Tensor:
@@ -53,25 +128,82 @@ def _diffusion(noise: str, d: int, m: int, draw: Draw) -> Field:
         sheared = columns + (shear.to(x) * z[:, :1].cos())[:, :, None] * columns[:, :1]
         return basis.to(x) @ sheared
 
-    return diffusion
+    z, y, c = (names(letter, d) for letter in "zyc")
+    bent = [f"{z_i} - ({s:g})*sin(z1)" for z_i, s in zip(z, shear.tolist(), strict=True)]
+    # Entry (i, j) is a combination of the diagonal fields c, and of c1 cos(z1) from the shear.
+    direct = basis[:, None, :] * mixture.T
+    from_shear = (basis @ shear)[:, None, None] * mixture[0, :, None]
+    entries = products(torch.cat([direct, from_shear], 2).flatten(0, 1), [*c, "c1*cos(z1)"])
+    formula = [
+        *assignments(z, products(inverse, names("x", d))),
+        *assignments(y, ["z1", *bent[1:]]),
+        *assignments(c, diagonal.entries(y)),
+        *assignments(_entry_names(d, m), entries),
+    ]
+    return _Coefficient(diffusion, formula)
 
 
-def generic_problem(noise: str, dim: int, noise_dim: int, draw: Draw | None = None) -> Problem:
-    """A member of the class. Without `draw` its numbers are fixed, and none is near zero."""
+def _entry_names(d: int, m: int) -> list[str]:
+    return [name for row in names("b", d) for name in names(f"{row}_", m)]
+
+
+def _correlation(m: int, draw: Draw) -> Tensor:
+    """Of noises that share one factor, with loadings below 1 so that none is redundant."""
+    loadings = 0.9 * draw(m)
+    return shortened(loadings.outer(loadings)).fill_diagonal_(1.0)
+
+
+def generic_problem(
+    noise: str,
+    dim: int,
+    noise_dim: int,
+    draw: Draw | None = None,
+    *,
+    entrywise: bool | None = None,
+    correlated: bool = False,
+    units: Units | None = None,
+) -> Problem:
+    """A member of the class. Without `draw` its numbers are fixed, and none is near zero.
+
+    An `entrywise` diffusion has the shape (paths, d). By default only diagonal noise has that.
+    """
     arguments.choice("noise", noise, NOISE_CLASSES)
-    required = {"scalar": 1, "diagonal": dim}.get(noise, noise_dim)
+    entrywise = noise == "diagonal" if entrywise is None else entrywise
+    required = 1 if noise == "scalar" else dim if entrywise or noise == "diagonal" else noise_dim
     if noise_dim != required:
-        raise InputError(f"noise_dim={noise_dim}: {noise} noise needs noise_dim={required}.")
-    draw = draw or _fixed_numbers(NOISE_CLASSES.index(noise), dim, noise_dim)
-    linear, waves = draw(dim, dim) / (2 * dim), _waves(draw, 1.5 * draw(dim, dim) / dim**0.5, 0.8)
-    sde = SDE(
-        lambda t, x: x @ linear.to(x) + waves(t, x), _diffusion(noise, dim, noise_dim, draw), dim
+        raise InputError(f"noise_dim={noise_dim}: this {noise} noise needs noise_dim={required}.")
+    # A RandomState's stream never changes between NumPy releases.
+    draw = draw or drawing(np.random.RandomState((NOISE_CLASSES.index(noise), dim, noise_dim)))
+    units = units or Units()
+
+    drift = _drift(dim, draw, units)
+    if entrywise:
+        diffusion = _entrywise_diffusion(noise, dim, draw, units)
+    elif noise == "diagonal":
+        diffusion = _as_matrix(_entrywise_diffusion(noise, dim, draw, units))
+    elif noise == "commutative":
+        diffusion = _commuting_diffusion(dim, noise_dim, draw, units)
+    else:
+        diffusion = _full_diffusion(noise, dim, noise_dim, draw, units)
+    x0 = shortened(units.size * draw(dim))
+    correlation = _correlation(noise_dim, draw) if correlated else None
+
+    formula = [*drift.formula, *diffusion.formula]
+    if correlation is not None:
+        formula.append(f"correlation = {correlation.tolist()}")
+    return Problem(
+        SDE(drift.function, diffusion.function, dim, correlation=correlation),
+        x0,
+        units.t0 + units.duration,
+        t0=units.t0,
+        name=f"generic {noise}, d = {dim}, m = {noise_dim}"
+        + (", correlated" if correlated else ""),
+        formula="\n".join(formula),
     )
-    return Problem(sde, draw(dim), name=f"generic {noise}, d = {dim}, m = {noise_dim}")
 
 
-def _fixed_numbers(*seed: int) -> Draw:
-    generator = np.random.RandomState(seed)  # its stream never changes between NumPy releases
+def drawing(generator: np.random.RandomState) -> Draw:
+    """Numbers of either sign that stay away from zero, so that no term is too small to test."""
 
     def draw(*shape: int) -> Tensor:
         return torch.from_numpy(generator.uniform(0.4, 1, shape) * generator.choice([-1, 1], shape))

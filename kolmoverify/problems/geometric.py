@@ -26,12 +26,14 @@ def lognormal(sde: SDE, t: Tensor, x: Tensor, h: Tensor, noise: Noise) -> Tensor
 def gbm(rate: float = 1.0, volatility: float = 0.5, x0: float = 1.0, T: float = 1.0) -> Problem:
     """dX = rate X dt + volatility X dW."""
     sde = SDE(lambda t, x: rate * x, lambda t, x: volatility * x, 1)
-    return Problem(sde, x0, T, lambda x: x[:, 0], lognormal, name="GBM")
+    formula = f"a1 = {rate}*x1\nb1_1 = {volatility}*x1"
+    return Problem(sde, x0, T, lambda x: x[:, 0], lognormal, name="GBM", formula=formula)
 
 
 def gbm_two_noises() -> Problem:
     sde = SDE(lambda t, x: x, lambda t, x: torch.stack([0.5 * x, 0.4 * x], dim=2), 1)
-    return Problem(sde, exact=lognormal, name="GBM with two noises")
+    formula = "a1 = x1\nb1_1 = 0.5*x1\nb1_2 = 0.4*x1"
+    return Problem(sde, exact=lognormal, name="GBM with two noises", formula=formula)
 
 
 def toy_payoff(x: Tensor) -> Tensor:

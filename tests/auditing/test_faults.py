@@ -157,7 +157,7 @@ FAULTS = {
     swapped_tableau: ("GBM", "I_(1,1)", "-1.5 times what it must be"),
     transposed_integrals: ("Clark-Cameron", "I_(1,2)", "integrals are transposed"),
     area_drawn_apart: ("Clark-Cameron", "I_(1,2)", "area drawn apart"),
-    area_from_hidden_randomness: ("Clark-Cameron", None, "area drawn apart"),
+    area_from_hidden_randomness: ("Clark-Cameron", "I_(1,2)", "area drawn apart"),
     loops_over_states: ("GBM with two noises", "I_(1,2)", "stops after d of the m noises"),
     skips_last_column: ("GBM", "I_(1,1)", "skips the last noise column"),
     skips_last_column_stratonovich: ("GBM", "h", "wrong limit"),
