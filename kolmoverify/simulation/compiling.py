@@ -41,6 +41,7 @@ CPU_PRICES = Prices(8e-6, 5e-10, 5e-11, 4e-8, 2e-8, 1e-11, 0.03)
 # Estimates, from the memory bandwidth and arithmetic of a data-centre card.
 GPU_PRICES = Prices(1e-5, 1e-11, 1e-13, 1e-9, 5e-10, 1e-13, 0.3)
 CALLS_PER_DRAW = 200
+JOBS_PER_PROCESS = 10  # about as many share the price of the one kernel for the noise
 
 
 class Workload(TorchFunctionMode):
@@ -121,7 +122,7 @@ class Compiler:
             draws * CALLS_PER_DRAW * self.prices.call + normals * self.prices.normal
         )
         if self._noise_wanted is None:
-            return self._noise_seconds > self.prices.compiling
+            return self._noise_seconds > self.prices.compiling / JOBS_PER_PROCESS
         return self._noise_wanted
 
     def give_up(self, reason: Exception) -> None:

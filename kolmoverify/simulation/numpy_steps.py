@@ -1,5 +1,6 @@
 """Let a scheme that is written in NumPy run in the torch loop."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,8 @@ from kolmoverify.sde import SDE
 
 
 def _to_numpy(tensor: Tensor) -> np.ndarray:
-    return tensor.numpy(force=True)
+    is_plain = tensor.is_cpu and not tensor.requires_grad
+    return tensor.numpy(force=not is_plain)  # forcing takes longer than a small operation
 
 
 def _to_tensor(array: Any, like: Tensor) -> Tensor:
@@ -31,15 +33,19 @@ class NumpySDE:
     def __init__(self, sde: SDE, like: Tensor) -> None:
         self._sde, self._like = sde, like
         self.dim = sde.dim
+        # A step reads the coefficients at the same few times.
+        self._time = functools.lru_cache(maxsize=4)(self._as_time)
+
+    def _as_time(self, t: float) -> Tensor:
+        time = torch.from_numpy(np.array(t))
+        return time if self._like.is_cpu else time.to(self._like.device)
 
     def __getattr__(self, name: str) -> Callable[..., np.ndarray]:
         method = getattr(self._sde, name)
 
         def on_arrays(t: float, *arrays: np.ndarray) -> np.ndarray:
             tensors = [_to_tensor(array, self._like) for array in arrays]
-            return _to_numpy(
-                method(torch.from_numpy(np.array(t, np.float64)).to(self._like.device), *tensors)
-            )
+            return _to_numpy(method(self._time(float(t)), *tensors))
 
         setattr(self, name, on_arrays)
         return on_arrays

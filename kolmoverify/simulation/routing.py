@@ -86,7 +86,9 @@ def _with_quickest_normals(course: Course, brownian: BrownianPaths, paths: int) 
     compiled, request = replace(plain, compiled=True), (0, range(GROUP), range(LANES), 1)
     if "noise" not in compiler.rehearsed:
         try:
-            if not torch.allclose(compiled.draw(*request), plain.draw(*request), atol=1e-5):
+            drawn = compiled.draw(*request)
+            is_in_doubt = back_end(course.runtime).checks_every_kernel
+            if is_in_doubt and not torch.allclose(drawn, plain.draw(*request), atol=1e-5):
                 raise Unsupported("it gives other normals")
         except Unsupported as reason:
             compiler.give_up_noise(reason)

@@ -152,7 +152,7 @@ def test_a_changed_closure_is_not_served_from_a_cache():
 def test_small_jobs_and_uncompiled_ones_need_no_llvm():
     script = (
         "import sys, kolmoverify as kv; sde = kv.SDE(lambda t, x: x, lambda t, x: x, 1);"
-        "[kv.simulate(sde, x0=1, T=1, steps=100, paths=1000) for _ in range(20)];"
+        "[kv.simulate(sde, x0=1, T=1, steps=100, paths=100) for _ in range(20)];"
         "kv.simulate(sde, x0=1, T=1, steps=100, paths=50_000, compile=False);"
         "sys.exit('llvmlite' in sys.modules)"
     )
