@@ -1,6 +1,7 @@
 """Mean, variance and kurtosis of a stream, without cancellation."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,15 @@ class Moments:
         square = deviation.sub_(shift) * deviation
         sums = (sample[0] + shift, square.sum(), square @ deviation, square @ square)
         return cls(len(sample), *map(float, sums))
+
+    @classmethod
+    def from_sums(cls, count: int, centre: float, sums: Sequence[float]) -> "Moments":
+        """From the sums of the first four powers of the sample less a centre near its mean."""
+        s1, s2, s3, s4 = sums
+        d = s1 / count
+        m2, m3 = s2 - d * s1, s3 - d * (3 * s2 - 2 * d * s1)
+        m4 = s4 - d * (4 * s3 - d * (6 * s2 - 3 * d * s1))
+        return cls(count, centre + d, m2, m3, m4)
 
     @classmethod
     def along(cls, samples: Tensor) -> "Moments":

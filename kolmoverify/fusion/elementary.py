@@ -40,10 +40,12 @@ def in_double(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
 
 
 def polynomial(coefficients: Sequence[float], x: Value) -> Value:
-    total = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = total.fma(x, coefficient)
-    return total
+    """By Estrin's scheme: terms are paired, then pairs of them, so that few wait for each other."""
+    terms = [x.like(coefficient) for coefficient in coefficients]
+    while len(terms) > 1:
+        pairs = [high.fma(x, low) for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        terms, x = pairs + terms[2 * len(pairs) :], x * x
+    return terms[0]
 
 
 def less_multiple(x: Value, multiple: Value, parts: Sequence[float]) -> Value:

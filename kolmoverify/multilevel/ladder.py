@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kolmoverify.evidence import Moments
 from kolmoverify.multilevel.levels import Grids, Level
+from kolmoverify.multilevel.power_sums import PowerSums
 from kolmoverify.multilevel.rates import Decay, Size, decay
 from kolmoverify.multilevel.sampler import LevelSampler
 from kolmoverify.multilevel.tilts import Tilt
@@ -82,6 +83,7 @@ class Ladder:
         self.first_splits, self.tilt, self.centre = first_splits, tilt, centre
         self.rungs: list[Rung] = []
         self.paths_differ = False
+        self._power_sums = PowerSums(sampler)
 
     def splits(self, number: int) -> int:
         return self.first_splits * self.refinement**number
@@ -150,7 +152,11 @@ class Ladder:
         job = range(rung.paths, rung.paths + paths)
         still_checked = max(0, CHECKED_PATHS - rung.coarse.count)
         new = Rung(rung.level, rung.steps, rung.stream)
-        for samples in self.sampler.blocks(level, job, rung.stream, tilt=self.tilt, shared=True):
+        in_bulk = 0 if self.tilt else self._power_sums.takes(level, paths - CHECKED_PATHS)
+        one_by_one, bulk = job[: paths - in_bulk], job[paths - in_bulk :]
+        for samples in self.sampler.blocks(
+            level, one_by_one, rung.stream, tilt=self.tilt, shared=True
+        ):
             term = samples.term(self.centre)
             moments = Moments.of(term)
             if samples.coarse is None:
@@ -169,6 +175,18 @@ class Ladder:
                 self.paths_differ = bool((samples.ends[0] != samples.ends[0][0]).any())
             if not math.isfinite(moments.mean):
                 new.blown_up += int((~term.isfinite()).sum())
+                break
+            report(ranks.count * new.cost)
+        so_far = rung.fine if level.coarse is None else rung.difference
+        for moments, blown_up in self._power_sums.draw(level, bulk, rung.stream, so_far.mean):
+            if level.coarse is None:
+                new.fine += moments
+            else:
+                new.difference += moments
+            new.paths += moments.count
+            new.cost += level.cost * moments.count
+            new.blown_up += blown_up
+            if new.blown_up:
                 break
             report(ranks.count * new.cost)
         about = f"seed {self.sampler.seed}, stream {rung.stream}, {level.cost} steps, paths {job}"

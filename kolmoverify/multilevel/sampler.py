@@ -101,6 +101,16 @@ class LevelSampler:
         """Whether the payoff keeps a running memory of the path."""
         return isinstance(self._path, PathFunctional)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a sample is the payoff of one path's last carry."""
+        return len(self._plain) == 1 and not isinstance(self._path, Observed)
+
+    def sweep(self, level: Level, stream: int) -> Sweep:
+        """Of plain paths from the setup's start."""
+        tracks = [Track(self.stepper, grid) for grid in level.grids]
+        return Sweep(tracks, self.setup.x0, self.setup.T, self.seed, stream)
+
     def terms(
         self,
         level: Level,
@@ -174,7 +184,7 @@ class LevelSampler:
             weights = tilt.weights(modes, choice)[:count]
             modes, component = modes[:count], choice.component[:count]
             carries = [carry._replace(state=carry.state.inner) for carry in carries]
-        values = [self._value(carry)[:count] for carry in carries]
+        values = [self.value(carry)[:count] for carry in carries]
         if twins == 2:
             values = [(a + b) / 2 for a, b in zip(values[::2], values[1::2], strict=True)]
         coarse = values[1] if len(values) == 2 else None
@@ -210,7 +220,7 @@ class LevelSampler:
             for carry, kept in zip(block.carries, states, strict=True)
         ]
 
-    def _value(self, carry: Carry) -> Tensor:
+    def value(self, carry: Carry) -> Tensor:
         value, x = self._read(carry), carry.x.detach()
         # A payoff such as x > 1 would hide a path that blew up, but 0 times its state does not.
         size = x[:, 0] if x.shape[1] == 1 else x.sum(1)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kolmoverify.fusion import KINDS, Routine, trace
+from kolmoverify.fusion import DOUBLE, KINDS, Routine, trace
 from kolmoverify.fusion.program import (
     Call,
     Cells,
@@ -57,12 +57,16 @@ class TrackOutline(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """All that a sweep's program depends on. Its routine number i is the step of track i."""
+    """All that a sweep's program depends on. Its routine number i is the step of track i.
+
+    If the paths run laps, each has `totals` numbers, and the next routine updates those.
+    """
 
     dtype: torch.dtype
     noise_dim: int
     grids: tuple[GridOutline, ...]
     tracks: tuple[TrackOutline, ...]
+    totals: int = 0
 
 
 class SweepProgram(NamedTuple):
@@ -91,6 +95,7 @@ class _Builder:
         self.columns: list[Hashable] = []
         self.scratch = [self._area(rows, kind) for rows, kind in SCRATCH]
         self.carries = [[self._area(*leaf) for leaf in track.carry] for track in outline.tracks]
+        self.totals = self._area(outline.totals, DOUBLE)
         self.unfinished = {
             number: {name: self._area(self._width(name), self.kind) for name in grid.needs}
             for number, grid in enumerate(outline.grids)
@@ -139,6 +144,10 @@ class _Builder:
             yield Call(self._helper(routine), (cells, *parts))
             drawn = drawn | {"A": cells}
         yield from self._step(0, drawn, step)
+        if self.totals.rows:
+            buffers = (self.totals, *(cells for carry in self.carries for cells in carry))
+            lap_end = (Call(len(self.outline.tracks), buffers), *self._carries(Load, "from"))
+            yield When(self._entry(("ends a lap", 0), step) > 0, lap_end)
 
     def _step(self, grid: int, increments: dict[str, Cells], step: Scalar) -> Iterator[Statement]:
         for number, track in enumerate(self.outline.tracks):
@@ -168,13 +177,17 @@ class _Builder:
 
     def _transfers(self, transfer: type[Load | Save], direction: str) -> Iterator[Statement]:
         """Of all that lasts from one launch to the next."""
-        for track, carry in enumerate(self.carries):
-            for leaf, cells in enumerate(carry):
-                yield transfer(cells, self._argument((direction, track, leaf)))
+        yield from self._carries(transfer, direction)
+        yield transfer(self.totals, self._argument(f"totals {direction}"))
         for grid, held in self.unfinished.items():
             for name, cells in held.items():
                 address = self._argument((f"unfinished {direction}", grid, name))
                 yield When(address > 0, (transfer(cells, address),))
+
+    def _carries(self, transfer: type[Load | Save], direction: str) -> Iterator[Statement]:
+        for track, carry in enumerate(self.carries):
+            for leaf, cells in enumerate(carry):
+                yield transfer(cells, self._argument((direction, track, leaf)))
 
     def _width(self, name: str) -> int:
         return math.prod(shape_of(name, self.outline.noise_dim))
@@ -184,7 +197,8 @@ class _Builder:
         return self.areas[-1]
 
     def _helper(self, routine: Routine) -> int:
-        return len(self.outline.tracks) + _number_of(routine, self.helpers)
+        given = len(self.outline.tracks) + (1 if self.totals.rows else 0)
+        return given + _number_of(routine, self.helpers)
 
     def _argument(self, name: Hashable) -> Scalar:
         return Scalar.argument(_number_of(name, self.arguments))

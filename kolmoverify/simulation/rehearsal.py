@@ -26,16 +26,18 @@ def rehearse(compiled: CompiledRoute, eager: EagerRoute) -> None:
     carries = [stepper.example_carry for stepper in course.steppers]
     for before, t in zip([None, *stops], stops, strict=False):
         if before is not None:
-            leap = _brief(course, before, stretch=(t - before) / grid.longest)
-            carries = list(map(_where_sound, _follow(compiled, leap, carries), carries))
-        table = _brief(course, t)
-        outcomes = (trees.leaves(_follow(route, table, carries)) for route in (eager, compiled))
+            leap = brief_timetable(course, before, stretch=(t - before) / grid.longest)
+            carries = list(map(_where_sound, carries_after(compiled, leap, carries), carries))
+        table = brief_timetable(course, t)
+        outcomes = (
+            trees.leaves(carries_after(route, table, carries)) for route in (eager, compiled)
+        )
         for start, expected, found in zip(trees.leaves(carries), *outcomes, strict=True):
-            if not _agree(start, expected, found):
+            if not agree(start, expected, found):
                 raise Unsupported(f"it gives other results when it is run again, at t = {t:g}")
 
 
-def _brief(course: Course, t: float, stretch: float = 1.0) -> Timetable:
+def brief_timetable(course: Course, t: float, stretch: float = 1.0) -> Timetable:
     """The shortest timetable from time t in which every grid takes a step, and one is joined."""
     steps = min(2, len(course.nesting.grids))
     clocks = []
@@ -51,7 +53,7 @@ def _brief(course: Course, t: float, stretch: float = 1.0) -> Timetable:
     return Timetable(range(steps), tuple(clocks), (nothing,) * len(course.steppers))
 
 
-def _follow(route: Route, table: Timetable, carries: list[Carry]) -> list[Carry]:
+def carries_after(route: Route, table: Timetable, carries: list[Carry]) -> list[Carry]:
     copies = trees.map_tensors(Tensor.clone, carries)  # a step may change its state in place
     block = Block(route, range(LANES), carries[0].x, copies, len(table.steps))
     block.follow(table)
@@ -65,7 +67,7 @@ def _where_sound(moved: Carry, before: Carry) -> Carry:
     return trees.with_leaves(before, leaves)
 
 
-def _agree(start: Tensor, expected: Tensor, found: Tensor) -> bool:
+def agree(start: Tensor, expected: Tensor, found: Tensor) -> bool:
     """To half the digits of the move, since a scheme may divide differences by a power of h."""
     eps = torch.finfo(expected.dtype).eps
     move = (expected - start).abs().nan_to_num(0.0, 0.0).amax(0)

@@ -3,6 +3,7 @@
 Each route moves the tracks that it has compiled, and gives the increments that the others need.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Hashable, Mapping
@@ -33,11 +34,13 @@ from kolmoverify.simulation.timetable import Timetable
 
 @dataclass
 class Underway:
-    """A block's paths, their carry on each track, and each coarser grid's unfinished step."""
+    """A block's paths, their carry on each track, and each coarser grid's unfinished step.
+    Paths that run laps also have `totals`."""
 
     paths: range
     carries: list[Carry]
     unfinished: dict[int, Increments] = field(default_factory=dict)
+    totals: Tensor | None = None
 
 
 class Taken(NamedTuple):
@@ -83,11 +86,22 @@ class CompiledRoute:
     ) -> None:
         self.course, self.brownian, self.compiled = course, brownian, list(routines)
         self.outline = outline_of(course, self.compiled, brownian.normals.dtype)
-        self._program = program_for(self.outline)
-        everything = [*routines.values(), *self._program.helpers]
-        self._kernel = kernel_for(self._program.program, everything, course.runtime)
+        self._steps = list(routines.values())
+        self._load(self._steps)
         stepping = sum(len(r.nodes) * len(course.grid(track)) for track, r in routines.items())
         self.work = NODES_PER_NORMAL * course.normals_per_step + stepping / len(course.finest)
+
+    def with_laps(self, update: Routine, totals: int) -> "CompiledRoute":
+        """`update` has so many totals as its first buffer, and then every track's carry."""
+        route = copy.copy(self)
+        route.outline = self.outline._replace(totals=totals)
+        route._load([*self._steps, update])
+        return route
+
+    def _load(self, routines: list[Routine]) -> None:
+        self._program = program_for(self.outline)
+        everything = [*routines, *self._program.helpers]
+        self._kernel = kernel_for(self._program.program, everything, self.course.runtime)
 
     def width(self, paths: int) -> int:
         return padded(paths)
@@ -130,6 +144,9 @@ class CompiledRoute:
                     )
                     for name in outline.emitted
                 }
+        if underway.totals is not None:
+            arrays["totals from"] = _paths_last(underway.totals)
+            underway.totals = result("totals to", self.outline.totals, like=underway.totals).T
         columns = self._program.columns
         arrays["timetable"] = _as_array(table, columns, tuple(self.compiled), like.device)
         words = self._numbers(table.steps, underway.paths)
@@ -191,6 +208,8 @@ def _as_array(
     for place, (name, of) in enumerate(columns):
         if name == "deviation":
             column = SOURCES[of].deviation(table.clocks[0].h)
+        elif name == "ends a lap":
+            column = ((np.arange(len(table.steps)) + 1) % table.lap_steps == 0).astype(np.int64)
         elif name == "kept slot":
             column = table.keepings[compiled[of]].slot
         else:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kolmoverify.errors import InputError
 from kolmoverify.noise import MAX_NORMALS_PER_PATH, PATHS_PER_WORD, BrownianPaths, Normals
-from kolmoverify.simulation.block import Block
+from kolmoverify.simulation.block import Block, Route
 from kolmoverify.simulation.course import Course, Track
 from kolmoverify.simulation.grid import Grid
 from kolmoverify.simulation.routing import block_sizes, choose_route
@@ -35,30 +35,31 @@ class Sweep:
         steps = [len(grid) for grid in self.grids]
         return f"seed {self.seed}, stream {self.stream}, steps {steps}, paths {paths}"
 
+    def route(self, paths: int, *, record: bool = False) -> Route:
+        """For a job of this many paths, over all ranks."""
+        keep = [
+            range(1, len(grid) + 1) if record else track.keep
+            for track, grid in zip(self.tracks, self.grids, strict=True)
+        ]
+        course = Course([track.stepper for track in self.tracks], self.grids, keep)
+        if course.normals_per_step * self.finest > MAX_NORMALS_PER_PATH:
+            raise InputError(f"steps={self.finest:,} needs over 2^34 normals per path: take fewer.")
+        normals = Normals(self.seed, self.x0.dtype, self.runtime)
+        return choose_route(course, BrownianPaths(normals, course.noise_dim, self.stream), paths)
+
     def blocks(
         self, paths: range, *, record: bool = False, shared: bool = False
     ) -> Iterator[Block]:
         """With `record`, every track keeps x after each of its steps. With `shared`, the blocks
         hold only this rank's share of the paths."""
-        steppers = [track.stepper for track in self.tracks]
-        keep = [
-            range(1, len(grid) + 1) if record else track.keep
-            for track, grid in zip(self.tracks, self.grids, strict=True)
-        ]
-        course = Course(steppers, self.grids, keep)
-        if course.normals_per_step * self.finest > MAX_NORMALS_PER_PATH:
-            raise InputError(f"steps={self.finest:,} needs over 2^34 normals per path: take fewer.")
-        normals = Normals(self.seed, self.x0.dtype, self.runtime)
-        route = choose_route(
-            course, BrownianPaths(normals, course.noise_dim, self.stream), len(paths)
-        )
+        route = self.route(len(paths), record=record)
         own = self.runtime.ranks.share(paths) if shared else paths
         most_paths, chunk_steps = block_sizes(route, self.x0, max(1, len(own)))
         for block in pieces(own, most_paths):
             x = starting_rows(
                 self.x0, block.start - paths.start, len(block), route.width(len(block))
             )
-            carries = [each.start(x) for each in steppers]
+            carries = [each.start(x) for each in route.course.steppers]
             yield Block(route, block, x, carries, chunk_steps)
 
 

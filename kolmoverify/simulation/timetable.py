@@ -69,11 +69,15 @@ class Keeping(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Timetable:
-    """For these `steps` of the finest grid: a clock for each grid, and a keeping for each track."""
+    """For these `steps` of the finest grid: a clock for each grid, and a keeping for each track.
+
+    With `lap_steps`, the paths return to their start after each so many steps.
+    """
 
     steps: range
     clocks: tuple[Clock, ...]
     keepings: tuple[Keeping, ...]
+    lap_steps: int = 0
 
 
 @functools.lru_cache(
