@@ -10,7 +10,8 @@ class InputError(ValueError):
 
 
 class TrainingError(InputError):
-    """A label or loss was not finite. `solution` is the last good state, if training had begun."""
+    """A label or loss was not finite, or the checkpoint could not be written. `solution` is the
+    last good state, if training had begun."""
 
     def __init__(self, message: str, solution: object = None) -> None:
         super().__init__(message)

@@ -76,7 +76,7 @@ def train(
                     checkpoint=checkpoint,
                     device=device,
                 )
-        except (TrainingError, WriteError) as failure:
+        except TrainingError as failure:
             kept = f" The last good state is in {checkpoint}." if checkpoint.exists() else ""
             raise InputError(f"{failure}{kept}") from None
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from kolmoverify.errors import TrainingError
+from kolmoverify.errors import TrainingError, WriteError
 from kolmoverify.learning.budget import ERROR_SHARE, FIT_SHARE, GRACE_SECONDS, Clock
 from kolmoverify.learning.checkpoints import Checkpoints
 from kolmoverify.learning.error import Error
@@ -113,14 +113,22 @@ class Trainer:
             failed_at = self.position.step
             self.position = self.recipe.restore(self._go_back)
             self._save()
-            solution = self._solution(final=False)
-            solution.error = Error.unknown("the labels or the loss were not finite")
-            solution.record = self._training(name, FAILED, self.elapsed)
+            solution = self._unfinished(name, "the labels or the loss were not finite")
             raise TrainingError(
                 f"training stopped at step {failed_at}: {cause}.", solution
             ) from None
+        except WriteError as cause:
+            solution = self._unfinished(name, "training stopped before it was measured")
+            message = f"training stopped at step {self.position.step}: {cause}"
+            raise TrainingError(message, solution) from cause
         status = INTERRUPTED if self._interrupted else FINISHED
         solution.record = self._training(name, status, fitted)
+        return solution
+
+    def _unfinished(self, name: str, reason: str) -> Solution:
+        solution = self._solution(final=False)
+        solution.error = Error.unknown(reason)
+        solution.record = self._training(name, FAILED, self.elapsed)
         return solution
 
     def _tick(self) -> float:

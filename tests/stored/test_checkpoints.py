@@ -135,11 +135,12 @@ def test_a_full_disk_stops_a_run_and_keeps_its_last_checkpoint(tmp_path, monkeyp
 
     monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0.0)
     monkeypatch.setattr(os, "fsync", sync)
-    with pytest.raises(kv.InputError, match="run could not be written: No space"):
+    with pytest.raises(kv.TrainingError, match="run could not be written: No space") as caught:
         kv.solve("toy", steps=30, seed=0, checkpoint=tmp_path / "run")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
     with open_checkpoints(tmp_path / "run", Runtime.of()) as checkpoints:
         assert checkpoints.resumed.position.step == 4
+    assert caught.value.solution.record.steps == 5
 
 
 def test_a_run_without_a_seed_resumes_with_the_seed_that_it_drew(tmp_path):

@@ -121,6 +121,7 @@ def family(top=1.0):
     return kv.Kolmogorov(sde, lambda x: x[:, 0] ** 2, 0.5, 1.5, (0.0, 2.0), {"k": (0.5, top)})
 
 
+@pytest.mark.filterwarnings("ignore::kolmoverify.NotReachedWarning")  # it took only two steps
 def test_a_family_on_a_scheme_with_areas_is_recognised(tmp_path):
     copy, _, _ = stopped("family", tmp_path)
     call = {"steps": 2, "scheme": "milstein-area", "recipe": kv.Thesis((1,), (4,), (2,), (2,))}
