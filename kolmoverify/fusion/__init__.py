@@ -9,17 +9,19 @@ from kolmoverify.fusion.elementary import economised
 from kolmoverify.fusion.escapes import Escapes
 from kolmoverify.fusion.graph import DOUBLE, KINDS, LONG, Graph, TooLarge, Unsupported
 from kolmoverify.fusion.machines import Kernel, back_end, kernel_for, padded
-from kolmoverify.fusion.operations import REARRANGING, SHAPE_ONLY
+from kolmoverify.fusion.operations import ALONG_AXES, PRODUCTS, REARRANGING, SHAPE_ONLY, axes_of
 from kolmoverify.fusion.primitives import solve_linear, until_settled
 from kolmoverify.fusion.program import LANES, Routine
 from kolmoverify.fusion.routines import MAX_NODES, routine_of, trace
 
 __all__ = [
+    "ALONG_AXES",
     "DOUBLE",
     "KINDS",
     "LANES",
     "LONG",
     "MAX_NODES",
+    "PRODUCTS",
     "REARRANGING",
     "SHAPE_ONLY",
     "Escapes",
@@ -28,6 +30,7 @@ __all__ = [
     "Routine",
     "TooLarge",
     "Unsupported",
+    "axes_of",
     "back_end",
     "economised",
     "kernel_for",

@@ -1,8 +1,9 @@
 """Notice where values leave torch without passing the dispatcher, unseen by a trace."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -19,21 +20,35 @@ _INDEXES = frozenset({"__getitem__", "__setitem__"})
 
 
 class Escapes(TorchFunctionMode):
-    """Calls `notice` with the tensors whose values Python gets to see, and with the way out."""
+    """Calls `notice` with the tensors that a trace `follows` whose values Python gets to see, and
+    with the way out."""
 
-    def __init__(self, notice: Callable[[list[Tensor], str], None]) -> None:
+    def __init__(
+        self, follows: Callable[[Tensor], bool], notice: Callable[[list[Tensor], str], None]
+    ) -> None:
         super().__init__()
-        self._notice = notice
+        self._follows, self._notice = follows, notice
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name in _READS:
-            self._notice(trees.tensors(args), name)
+            self._leave(args, name)
         elif name in _BUILDS:
-            lists = [part for part in (*args, *kwargs.values()) if not isinstance(part, Tensor)]
-            self._notice(trees.tensors(lists), "a list of tensors")
-        elif name in _INDEXES:
-            parts = args[1] if isinstance(args[1], tuple) else args[1:2]
-            if lists := [part for part in parts if isinstance(part, list)]:
-                self._notice(trees.tensors(lists), "a list of tensors")
+            self._leave_lists((*args, *kwargs.values()))
+        elif name in _INDEXES and isinstance(args[1], tuple | list):
+            self._leave_lists(args[1] if isinstance(args[1], tuple) else args[1:2])
+        elif name == "__getitem__" and self._is_followed_number(args[1]):
+            return func(args[0], args[1][None])[0]  # or torch would read the index as an int
         return func(*args, **kwargs)
+
+    def _is_followed_number(self, index: Any) -> bool:
+        is_number = isinstance(index, Tensor) and index.ndim == 0 and index.dtype != torch.bool
+        return is_number and self._follows(index)
+
+    def _leave_lists(self, parts: Sequence[Any]) -> None:
+        if lists := [part for part in parts if isinstance(part, tuple | list)]:
+            self._leave(lists, "a list of tensors")
+
+    def _leave(self, tree: Any, way: str) -> None:
+        if followed := [tensor for tensor in trees.tensors(tree) if self._follows(tensor)]:
+            self._notice(followed, way)

@@ -1,11 +1,11 @@
 """Scalar arithmetic recorded as a graph, with equal expressions shared."""
 
 import ctypes
+import math
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 import torch
 
 DOUBLE, FLOAT, BOOL, LONG, INT = "double", "float", "i1", "i64", "i32"
@@ -20,11 +20,26 @@ _CONVERSIONS = {
     (FLOAT, DOUBLE): "fpext",
     (DOUBLE, FLOAT): "fptrunc",
     (LONG, INT): "trunc",
+    (INT, LONG): "sext",
     (INT, FLOAT): "sitofp",
     (INT, DOUBLE): "sitofp",
     (LONG, FLOAT): "sitofp",
     (LONG, DOUBLE): "sitofp",
 }
+_BITS = {INT: 32, LONG: 64}
+_ON_WHOLE_NUMBERS = {
+    "oeq": "eq",
+    "une": "ne",
+    "olt": "slt",
+    "ole": "sle",
+    "ogt": "sgt",
+    "oge": "sge",
+}
+
+# The flags of `Value.reads`. A trace follows two paths: its own, and a neighbour that is there only
+# to show whether they mix.
+VARIES, OWN, NEIGHBOUR = 1, 2, 4
+_READS = {"constant": 0, "input": VARIES | OWN, "neighbour": VARIES | NEIGHBOUR}
 
 
 class Unsupported(Exception):
@@ -51,7 +66,7 @@ Operand: TypeAlias = "Value | float"
 
 class Graph:
     def __init__(self, max_nodes: int) -> None:
-        self.max_nodes, self.has_loops = max_nodes, False
+        self.max_nodes = max_nodes
         self._nodes: list[Node] = []
         self._values: dict[tuple[Any, ...], Value] = {}
         self._constants: dict[tuple[float, str], Value] = {}
@@ -65,9 +80,16 @@ class Graph:
         if value is None:
             if len(self._nodes) >= self.max_nodes:
                 raise TooLarge
-            value = self._values[node] = Value(self, len(self._nodes), kind)
+            reads = _READS.get(operation, VARIES)
+            for operand in operands:
+                reads |= operand.reads
+            value = self._values[node] = Value(self, len(self._nodes), kind, reads)
             self._nodes.append(Node._make(node))
         return value
+
+    def stand_in(self, reads: int, kind: str) -> "Value | None":
+        """One value for all that reads the neighbour alone, whose arithmetic nobody needs."""
+        return self.add("neighbour", kind) if reads & (OWN | NEIGHBOUR) == NEIGHBOUR else None
 
     def constant(self, number: float, kind: str) -> "Value":
         if not number:  # as keys, 0 and -0 are the same
@@ -84,7 +106,7 @@ class Graph:
             spelling = str(int(bool(number) if kind == BOOL else number))
         value = self.add("constant", kind, detail=spelling)
         value.number = number
-        return value
+        return value.vanishing(number == 0)
 
     def parameter(self, number: int, kind: str) -> "Value":
         """A whole number or float64 that is the same for all paths, and is given at the launch."""
@@ -126,7 +148,6 @@ class Loop:
 
     def __init__(self, start: Sequence["Value"]) -> None:
         self._graph = graph = start[0].graph
-        graph.has_loops = True
         first = [graph.constant(1, BOOL), *start]
         self._head = graph.add("loop", LONG, *first, detail=len(graph))
         self._active, *self.carried = (
@@ -143,14 +164,26 @@ class Loop:
 
 
 class Value:
-    """One scalar of one path. Products with 0 and 1 fold away, which makes sparse matrices and
-    the zeros in derivatives free."""
+    """One scalar of one path. Its arithmetic is that of IEEE 754, but for the sign of a zero.
 
-    __slots__ = ("graph", "kind", "number", "position")
+    0 * x is kept, since it is NaN where x is not finite. Such a value `vanishes`: it is 0 or NaN.
+    Matrix products and linear solves use that to stay sparse.
+    """
 
-    def __init__(self, graph: Graph, position: int, kind: str) -> None:
-        self.graph, self.position, self.kind = graph, position, kind
+    __slots__ = ("graph", "kind", "number", "position", "reads", "vanishes")
+
+    def __init__(self, graph: Graph, position: int, kind: str, reads: int) -> None:
+        self.graph, self.position, self.kind, self.reads = graph, position, kind, reads
         self.number: float | None = None  # of a constant
+        self.vanishes = False
+
+    @property
+    def is_real(self) -> bool:
+        return self.kind in (DOUBLE, FLOAT)
+
+    def vanishing(self, condition: bool = True) -> "Value":
+        self.vanishes |= condition
+        return self
 
     def like(self, other: Operand) -> "Value":
         return other if isinstance(other, Value) else self.graph.constant(other, self.kind)
@@ -162,29 +195,37 @@ class Value:
         return self.apply("intrinsic", *others, detail=intrinsic)
 
     def compare(self, predicate: str, other: Operand) -> "Value":
-        if self.kind not in (DOUBLE, FLOAT):
-            return self.cast(DOUBLE).compare(predicate, self.like(other).cast(DOUBLE))
+        """`predicate` is one of LLVM's for real numbers, such as "olt"."""
+        if self.kind == BOOL:
+            return self.cast(LONG).compare(predicate, self.like(other).cast(LONG))
+        predicate = predicate if self.is_real else _ON_WHOLE_NUMBERS[predicate]
         return self.graph.add("compare", BOOL, self, self.like(other), detail=predicate)
 
     def select(self, if_true: Operand, if_false: Operand) -> "Value":
         typed = if_true if isinstance(if_true, Value) else if_false
         assert isinstance(typed, Value)
-        if typed._stays_zero and typed.like(if_true) is typed.like(if_false):
-            return typed
-        return self.graph.add("select", typed.kind, self, typed.like(if_true), typed.like(if_false))
+        if_true, if_false = typed.like(if_true), typed.like(if_false)
+        if self.number is not None or if_true is if_false:
+            return if_true if self.number else if_false
+        chosen = self.graph.add("select", typed.kind, self, if_true, if_false)
+        return chosen.vanishing(if_true.vanishes and if_false.vanishes)
 
     def cast(self, kind: str) -> "Value":
         if kind == self.kind:
             return self
         if kind == BOOL:
             return self.compare("une", 0.0)
-        if self.number is not None:
-            return self.graph.constant(self.number, kind)
         if self.kind == BOOL:
-            return self.select(self.graph.constant(1.0, kind), 0.0)
-        if (self.kind, kind) not in _CONVERSIONS:
-            raise Unsupported(f"it converts {self.kind} to {kind}")
-        return self.graph.add("convert", kind, self, detail=_CONVERSIONS[self.kind, kind])
+            return self.select(self.graph.constant(1, kind), 0)
+        if self.is_real and kind in _BITS:
+            # What does not fit is undefined in torch too. This is what it gives on x86.
+            lowest = -(2 ** (_BITS[kind] - 1))
+            whole = self.graph.add("convert", kind, self, detail="fptosi")
+            return (abs(self) < -lowest).select(whole, lowest)
+        if self.number is not None and kind not in _BITS:
+            return self.graph.constant(self.number, kind)
+        converted = self.graph.add("convert", kind, self, detail=_CONVERSIONS[self.kind, kind])
+        return converted.vanishing(self.vanishes)
 
     def to(self, dtype: torch.dtype) -> "Value":
         return self.cast(KINDS[dtype])
@@ -193,14 +234,15 @@ class Value:
         return self.graph.add("convert", KINDS[dtype], self, detail="bitcast")
 
     def _arithmetic(self, operation: str, other: Operand) -> "Value":
-        return self.apply(operation if self.kind in (LONG, INT) else f"f{operation}", other)
+        return self.apply(f"f{operation}" if self.is_real else operation, other)
 
     def fma(self, factor: Operand, term: Operand) -> "Value":
         """self * factor + term, rounded once."""
         factor, term = self.like(factor), self.like(term)
-        if {self.number, factor.number} & {0.0, 1.0} or term.number == 0:
+        if not self.is_real or 1 in (self.number, factor.number) or term.number == 0:
             return self * factor + term
-        return self.call("fma", factor, term)
+        vanishes = term.vanishes and (self.vanishes or factor.vanishes)
+        return self.call("fma", factor, term).vanishing(vanishes)
 
     def __add__(self, other: Operand) -> "Value":
         other = self.like(other)
@@ -208,34 +250,38 @@ class Value:
             return self | other
         if 0 in (self.number, other.number):
             return other if self.number == 0 else self
-        return self._arithmetic("add", other)
+        return self._arithmetic("add", other).vanishing(self.vanishes and other.vanishes)
 
     def __mul__(self, other: Operand) -> "Value":
         other = self.like(other)
         if self.kind == BOOL:
             return self & other
-        if self.number == 0 or other.number == 1:
+        if other._leaves(self):
             return self
-        if other.number == 0 or self.number == 1:
+        if self._leaves(other):
             return other
-        return self._arithmetic("mul", other)
+        return self._arithmetic("mul", other).vanishing(self.vanishes or other.vanishes)
+
+    def _leaves(self, other: "Value") -> bool:
+        """Whether the other is the same after a product with this."""
+        if self.number is None:
+            return False
+        return self.number == 1 or (other.vanishes and math.isfinite(self.number))
 
     def __sub__(self, other: Operand) -> "Value":
-        return self if self.like(other).number == 0 else self._arithmetic("sub", other)
+        other = self.like(other)
+        if other.number == 0:
+            return self
+        return self._arithmetic("sub", other).vanishing(self.vanishes and other.vanishes)
 
     def __truediv__(self, other: Operand) -> "Value":
-        return self if self._stays_zero else self.apply("fdiv", other)
+        return self.apply("fdiv", other).vanishing(self.vanishes)
 
     def __neg__(self) -> "Value":
-        return self if self._stays_zero else self.apply("fneg")
-
-    @property
-    def _stays_zero(self) -> bool:
-        """Keeps Newton's matrices sparse. Elsewhere the zero's sign, or its 0 / 0, may matter."""
-        return self.number == 0 and self.graph.has_loops
+        return self.apply("fneg").vanishing(self.vanishes) if self.is_real else 0 - self
 
     def __abs__(self) -> "Value":
-        return self.call("fabs")
+        return self.call("fabs") if self.is_real else (self < 0).select(-self, self)
 
     def __and__(self, other: Operand) -> "Value":
         return self.apply("and", other)
@@ -245,6 +291,9 @@ class Value:
 
     def __xor__(self, other: Operand) -> "Value":
         return self.apply("xor", other)
+
+    def __invert__(self) -> "Value":
+        return self ^ (1 if self.kind == BOOL else -1)
 
     def __lshift__(self, bits: int) -> "Value":
         return self.apply("shl", bits)
@@ -268,8 +317,17 @@ class Value:
     __radd__ = __add__
     __rmul__ = __mul__
 
+    def equals(self, other: Operand) -> "Value":
+        return self.compare("oeq", other)
+
     def isnan(self) -> "Value":
-        return self.compare("uno", self)
+        return self.compare("une", self)
 
     def isinf(self) -> "Value":
-        return abs(self).compare("oeq", np.inf)
+        return abs(self).equals(math.inf)
+
+    def isfinite(self) -> "Value":
+        return abs(self) < math.inf
+
+    def signbit(self) -> "Value":
+        return self.like(1.0).call("copysign", self) < 0.0

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kolmoverify.fusion import operations
+from kolmoverify.fusion import linear
 from kolmoverify.fusion.graph import Loop
 from kolmoverify.fusion.tracing import active_tracer
 
@@ -37,10 +37,11 @@ def until_settled(
 
 
 def solve_linear(matrices: Tensor, vectors: Tensor) -> Tensor:
-    """For shapes (paths, d, d) and (paths, d). A singular system gives inf or NaN."""
+    """For shapes (paths, d, d) and (paths, d). NaN where a system is singular or not finite."""
     if (tracer := active_tracer.get()) is None:
-        return torch.linalg.solve_ex(matrices, vectors)[0]
+        solution = torch.linalg.solve_ex(matrices, vectors)[0]
+        return solution + 0 * (matrices.sum((1, 2)) + solution.sum(1))[:, None].detach()
     systems = zip(tracer.read(matrices), tracer.read(vectors), strict=True)
     solution = torch.empty_like(vectors)
-    tracer.write(solution, np.array([operations.solve(*system) for system in systems], object))
+    tracer.write(solution, np.array([linear.solve(*system) for system in systems], object))
     return solution

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kolmoverify.fusion.evaluation import kind_of
 from kolmoverify.fusion.graph import DOUBLE, Graph, Unsupported, Value
 from kolmoverify.fusion.program import Routine, Store
-from kolmoverify.fusion.tracing import Tracer, kind_of
+from kolmoverify.fusion.tracing import Tracer
 
 MAX_NODES = 250_000  # over both traced paths; tracing more takes seconds and gains little
 TRACED_PATHS = 2
@@ -46,7 +47,7 @@ def trace(
         tracer.write(buffer, symbols)
         before.append(symbols.ravel())
     try:
-        with tracer.recording():
+        with tracer.recording(roots):
             results = update(numbers, buffers)
     except Unsupported:
         raise

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from kolmoverify import private_torch, trees
-from kolmoverify.fusion import REARRANGING, SHAPE_ONLY, Escapes
+from kolmoverify.fusion import ALONG_AXES, PRODUCTS, REARRANGING, SHAPE_ONLY, Escapes, axes_of
 
 # The marks of an entry. Each is 0 for a constant, so that marks are joined by their maximum.
 # With the entries of x numbered row by row from 1 to n, LAST is the highest number that is read,
@@ -25,18 +25,13 @@ MARKS = 4
 
 _COPIES = {"_to_copy": 0, "clone": 0, "copy": 1}  # by the position of the source
 _POINTWISE = frozenset({"fill", "masked_fill", "floor_divide", "softplus", "gelu", "bucketize"})
-_PRODUCTS = frozenset({"mm", "bmm", "mv", "dot", "addmm"})
-# Each entry of the result reads the entries along some axes, which are given at this position.
-_ALONG_AXES = {"linalg_vector_norm": 2} | dict.fromkeys(
-    {"sum", "mean", "prod", "any", "all", "amax", "amin", "max", "min", "argmax", "argmin"}
-    | {"std", "var", "median", "logsumexp", "cumsum", "cumprod", "_softmax", "_log_softmax"},
-    1,
-)
+# Each entry of the result reads at most the entries along some axes.
+_ALONG_AXES = frozenset({*ALONG_AXES, "std", "var", "median", "_log_softmax"})
 _LIPSCHITZ = (
     frozenset({"add", "sub", "rsub", "mul", "neg", "sum", "mean", "prod", "copy", "_to_copy"})
     | {"abs", "relu", "clamp", "clamp_min", "clamp_max", "maximum", "minimum", "where"}
     | {"sin", "cos", "atan", "exp", "sinh", "cosh", "tanh", "sigmoid", "erf", "softplus"}
-    | _PRODUCTS
+    | PRODUCTS
     | REARRANGING
 )
 _DETACHES = (Tensor.detach, Tensor.detach_, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
@@ -220,13 +215,11 @@ class _Marker(private_torch.Recorder):
             return None
         if torch.Tag.pointwise in func.tags or name in _POINTWISE:
             return self._pointwise(name, args, kwargs)
-        if name in _PRODUCTS:
+        if name in PRODUCTS:
             product = self._product(*args[-2:])
-            return np.maximum(self.marks(args[0]), product) if name == "addmm" else product
-        if name in _ALONG_AXES and args[0].ndim:
-            axes = args[_ALONG_AXES[name]] if len(args) > _ALONG_AXES[name] else None
-            axes = range(args[0].ndim) if axes in (None, []) else np.atleast_1d(axes) % args[0].ndim
-            return self.marks(args[0]).max(tuple(axes), keepdims=True, initial=0)
+            return np.maximum(self.marks(args[0]), product) if len(args) > 2 else product
+        if name in _ALONG_AXES:
+            return self.marks(args[0]).max(axes_of(name, args), keepdims=True, initial=0)
         if name in REARRANGING and not any(map(self.follows, trees.leaves((args[1:], kwargs)))):
             return self._rearranged(func, args, kwargs)
         return None
@@ -258,7 +251,8 @@ class _Marker(private_torch.Recorder):
         if right.ndim == 1:
             columns, column_counts = columns[:, None], column_counts[:, None]
         from_right = _through(columns.swapaxes(-2, -3), row_counts.swapaxes(-1, -2))
-        return np.maximum(_through(rows, column_counts), from_right.swapaxes(-2, -3))
+        marks = np.maximum(_through(rows, column_counts), from_right.swapaxes(-2, -3))
+        return marks[..., 0, :] if right.ndim == 1 else marks
 
     def _rearranged(self, func: Any, args: Any, kwargs: Any) -> np.ndarray:
         """The operation runs on the numbers of the entries. It fills gaps with number 0."""
@@ -287,7 +281,7 @@ class _Hiding(Escapes):
     """Also notices what cuts autograd's graph."""
 
     def __init__(self, marker: _Marker) -> None:
-        super().__init__(marker.escape)
+        super().__init__(marker.follows, marker.escape)
         self._marker = marker
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -9,7 +9,7 @@ from kolmoverify import problems
 
 def run(diffusion, x0, scheme="heun", drift=lambda t, x: 0 * x, dtype="float64", **options):
     sde = kv.SDE(drift, diffusion, 1, **options)
-    return kv.simulate(sde, scheme, x0=x0, T=1.0, steps=2, paths=2, dtype=dtype)
+    return kv.simulate(sde, scheme, x0=x0, T=1.0, steps=2, paths=2, seed=0, dtype=dtype)
 
 
 ROUGH = {
@@ -28,7 +28,7 @@ LIPSCHITZ = {
     "a root far away": lambda t, x: 0.1 * (x + 5).sqrt(),
     "a jump far away": lambda t, x: 1 + (x > 50).to(x),
     "a jump in time": lambda t, x: x * (1 + (float(t) > 0.5)),
-    "a steep ramp": lambda t, x: 1 + 1 / (1 + (100 * x).exp()),
+    "a steep ramp": lambda t, x: 1 + 1 / (1 + (100 * x).sigmoid()),
 }
 
 
