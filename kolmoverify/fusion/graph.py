@@ -105,7 +105,7 @@ class Graph:
         else:
             spelling = str(int(bool(number) if kind == BOOL else number))
         value = self.add("constant", kind, detail=spelling)
-        value.number = number
+        value.number, value.is_finite = number, math.isfinite(number)
         return value.vanishing(number == 0)
 
     def parameter(self, number: int, kind: str) -> "Value":
@@ -170,12 +170,13 @@ class Value:
     Matrix products and linear solves use that to stay sparse.
     """
 
-    __slots__ = ("graph", "kind", "number", "position", "reads", "vanishes")
+    __slots__ = ("graph", "is_finite", "kind", "number", "position", "reads", "vanishes")
 
     def __init__(self, graph: Graph, position: int, kind: str, reads: int) -> None:
         self.graph, self.position, self.kind, self.reads = graph, position, kind, reads
         self.number: float | None = None  # of a constant
         self.vanishes = False
+        self.is_finite = False  # for certain, as a random input is
 
     @property
     def is_real(self) -> bool:
@@ -264,9 +265,7 @@ class Value:
 
     def _leaves(self, other: "Value") -> bool:
         """Whether the other is the same after a product with this."""
-        if self.number is None:
-            return False
-        return self.number == 1 or (other.vanishes and math.isfinite(self.number))
+        return self.number == 1 or (other.vanishes and self.is_finite)
 
     def __sub__(self, other: Operand) -> "Value":
         other = self.like(other)

@@ -26,7 +26,7 @@ class _Vector:
         self.reads = reads_of(self.values)
         self.live = {k for k, value in enumerate(self.values) if not value.vanishes}
         self._chains: dict[tuple[int, int], list[Value]] = {}
-        self.is_finite = not self.reads and np.isfinite([v.number for v in self.values]).all()
+        self.is_finite = all(value.is_finite for value in self.values)
 
     def times_zero(self, start: int, stop: int) -> list[Value]:
         """At most two terms, whose sum is 0 times the entries from start up to stop.
@@ -53,7 +53,7 @@ class _Vector:
 
 
 def _plus_zero_times(total: Value, value: Value) -> Value:
-    if value.number is not None or value.vanishes:
+    if value.is_finite or value.vanishes:
         return total + value * 0
     return value.fma(0, total)
 

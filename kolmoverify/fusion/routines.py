@@ -25,12 +25,14 @@ def trace(
     examples: Sequence[Tensor],
     *,
     frozen: Sequence[int] = (),
+    finite: Sequence[int] = (),
     roots: Any = None,
 ) -> Routine:
     """Raises `Unsupported`, with the reason, if the function cannot be compiled.
 
     Parameters reach it as zero-dimensional float64 tensors. Those whose numbers are in `frozen`
-    keep the given values. It must not change any Python state that `roots` leads to.
+    keep the given values. The buffers whose numbers are in `finite` never hold inf or NaN, so their
+    products with 0 are left out. It must not change any Python state that `roots` leads to.
     """
     if examples[0].is_meta:
         raise Unsupported("its tensors have no memory, by which the tracer would tell them apart")
@@ -44,6 +46,8 @@ def trace(
     before = []
     for place, buffer in enumerate(buffers):
         symbols = _inputs(graph, place, buffer)
+        for symbol in symbols.flat:
+            symbol.is_finite = place in finite
         tracer.write(buffer, symbols)
         before.append(symbols.ravel())
     try:

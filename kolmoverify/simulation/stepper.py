@@ -184,7 +184,8 @@ class Stepper:
 
         examples = [*leaves, *self._example_increments(h).values()]
         roots = (self.scheme, self.sde, self._functional)
-        return trace(update, (self.t0, h), examples, frozen=[_H] if freeze_h else [], roots=roots)
+        frozen, noise = [_H] if freeze_h else [], range(len(leaves), len(examples))
+        return trace(update, (self.t0, h), examples, frozen=frozen, finite=noise, roots=roots)
 
 
 def scalar(number: float, device: Any = "cpu") -> Tensor:

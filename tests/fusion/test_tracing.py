@@ -22,11 +22,11 @@ ESCAPES = {
     "item": lambda t: t.item(),
     "a branch": lambda t: 1.0 if t < 5 else 2.0,
     "an index in Python": lambda t: [1.0, 2.0][t.long()],
-    "an index in a list": lambda t: TABLE[[t.long()]],
+    "an index in a list": lambda t: TABLE[[t.long()], None],
     "a slice": lambda t: TABLE[t.long() :].sum(),
     "a fill": lambda t: torch.full((1,), t),
     "text": lambda t: float(f"{t:.0f}"),
-    "NumPy": lambda t: float(np.floor(t)),
+    "NumPy": lambda t: float(np.asarray(t)),
     "a count": lambda t: len(TABLE[t < TABLE]),
     "equal": lambda t: float(torch.equal(t, TABLE[0])),
 }
