@@ -5,7 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
+
+# If the mean of the first entries is below this many of their deviations, sums of powers about zero
+# lose a few digits at most.
+HEAD, SMALL_MEAN = 256, 10.0
 
 
 @dataclass(frozen=True)
@@ -25,12 +30,19 @@ class Moments:
     @classmethod
     def of(cls, sample: Tensor) -> "Moments":
         sample = sample.double()
+        # Centring takes two more passes over memory, and is needless if the mean is small.
+        head = sample[:HEAD]
+        if len(sample) > HEAD**2 and abs(float(head.mean())) < SMALL_MEAN * float(
+            (head - head[0]).abs().mean()
+        ):
+            n, mean, (s2, s3, s4) = len(sample), float(sample.mean()), _power_sums(sample)
+            m2 = s2 - n * mean * mean
+            m3 = s3 - mean * (3 * m2 + n * mean * mean)
+            return cls(n, mean, m2, m3, s4 - mean * (4 * m3 + mean * (6 * m2 + n * mean * mean)))
         # Centring on an entry first makes the variance of a constant sample exactly zero.
         deviation = sample - sample[0]
         shift = deviation.mean()
-        square = deviation.sub_(shift) * deviation
-        sums = (sample[0] + shift, square.sum(), square @ deviation, square @ square)
-        return cls(len(sample), *map(float, sums))
+        return cls(len(sample), float(sample[0] + shift), *_power_sums(deviation.sub_(shift)))
 
     @classmethod
     def from_sums(cls, count: int, centre: float, sums: Sequence[float]) -> "Moments":
@@ -79,3 +91,9 @@ class Moments:
     def kurtosis(self) -> float:
         """Of a single sample: 3 for a normal law, and NaN for a constant."""
         return self.count * self.m4 / self.m2 / self.m2 if self.m2 > 0 else math.nan
+
+
+def _power_sums(values: Tensor) -> list[float]:
+    """Of the squares, the cubes and the fourth powers."""
+    squares = values * values
+    return torch.stack([squares.sum(), squares @ values, squares @ squares]).tolist()

@@ -5,6 +5,7 @@ in proportion to sqrt(variance / cost). Giles, "Multilevel Monte Carlo path simu
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,10 +14,12 @@ from kolmoverify.evidence import Moments
 from kolmoverify.multilevel.ladder import SAMPLES_PER_KURTOSIS, Ladder, Rung
 from kolmoverify.multilevel.outcomes import SIZE_BAND
 from kolmoverify.multilevel.rates import bias_rate, fails_to_fall, remainder
+from kolmoverify.noise import GROUP
 
 BIAS_LEVELS = 3
 LEAST_CONSTANT_PATHS = 2**22
 PAYOFFS_PER_KURTOSIS = 50  # the first term is cheap, and its variance is then known to a seventh
+STEPS_PER_PAYOFF = 4  # starting a path, reading its payoff and summing that take about as long
 RESOLVING_COST = 2**26  # per level, spent on learning its variance
 # The most by which the payoff's variances on two grids differ on a stable level, and the same
 # where rare paths carry them.
@@ -50,6 +53,8 @@ class Planner:
         self.ladder, self.rungs = ladder, ladder.rungs
         self.allowed, self.single_level = rmse / math.sqrt(2), single_level
         self.unweighed, self.least_paths = 0.0, 0
+        self._planned: dict[Term, float] = {}
+        self._planned_at = 0
         stepper = ladder.sampler.stepper
         self._claimed_rate = stepper.scheme.order("weak", stepper.sde.structure.classes) or 1.0
 
@@ -83,20 +88,12 @@ class Planner:
 
     @property
     def coarsest(self) -> int:
-        """The rung from which the sum is cheapest. Rungs that blew up are never in it."""
-        last = len(self.rungs) - 1
-        blown_up = [number for number, rung in enumerate(self.rungs) if not rung.is_finite]
-        first = max(blown_up, default=-1) + 1
-        if self.single_level or first > last:
-            return last
-        # A level on which the payoff never varied says nothing of what it would cost.
-        varying = [i for i in range(first, last + 1) if self.rungs[i].fine.m2 > 0]
-        differences = self.ladder.difference_variances
-        return min(varying or [first], key=lambda i: self._effort(self._variances(i, differences)))
+        """The rung from which the sum is cheapest."""
+        return min(self._variances).rung
 
     @property
     def terms(self) -> list[Moments]:
-        return [self.sample(term) for term in self._variances()]
+        return [self.sample(term) for term in self._variances]
 
     @property
     def value(self) -> float:
@@ -104,7 +101,7 @@ class Planner:
 
     @property
     def variance(self) -> float:
-        return sum(v / self.sample(term).count for term, v in self._variances().items())
+        return sum(v / self.sample(term).count for term, v in self._variances.items())
 
     @property
     def bias(self) -> float:
@@ -128,7 +125,7 @@ class Planner:
             and sample.count * self.cost(term) >= RESOLVING_COST
             and (sample.count >= self.least_paths or sample.m4 > sample.m2 * beyond**2)
             and sample.standard_error > MATERIAL * self.allowed
-            for term in self._variances()
+            for term in self._variances
             for sample in [self.sample(term)]
         )
 
@@ -146,13 +143,13 @@ class Planner:
     def for_variances(self) -> Wanted:
         """Paths that it takes to know each variance, where rare paths carry it."""
         needed = {}
-        for term in self._variances():
+        for term in self._variances:
             sample = self.sample(term)
             if term.coupled:
                 if sample.m2 > 0 and not self.ladder.is_exact(self.rungs[term.rung]):
                     needed[term] = SAMPLES_PER_KURTOSIS * sample.kurtosis
             elif sample.m2 > 0:
-                needed[term] = PAYOFFS_PER_KURTOSIS * self._payoff_kurtosis(sample)
+                needed[term] = _payoffs_needed(sample, self._finest_payoffs())
             elif self.ladder.paths_differ:
                 needed[term] = LEAST_CONSTANT_PATHS
         if self.ladder.paths_differ and not any(rung.fine.m2 > 0 for rung in self.rungs):
@@ -175,11 +172,11 @@ class Planner:
 
     def for_target(self) -> Wanted:
         """Paths that it takes to meet the allowed variance, and every outcome that is known."""
-        variances = self._variances()
+        variances = self._variances
         scale = self._effort(variances) / self.allowed**2 if self.variance > self.allowed**2 else 0
         needed, least = {}, self.least_paths
         for term, variance in reversed(variances.items()):
-            needed[term] = max(least, scale * math.sqrt(variance / self.cost(term)))
+            needed[term] = max(least, scale * math.sqrt(variance / self._work(term)))
             # Coarse grids meet far outcomes less often. They are cheaper too, so none gets fewer
             # paths than a finer one.
             least = max(least, self.sample(term).count / SURPLUS**2)
@@ -192,32 +189,43 @@ class Planner:
         numbers = range(len(self.rungs))[-BIAS_LEVELS:]
         return {number: left * (self.rungs[number].steps / finest) ** rate for number in numbers}
 
-    def _variances(
-        self, coarsest: int | None = None, differences: list[float] | None = None
-    ) -> dict[Term, float]:
-        """Of one sample of each term, for the sum from this rung or from the cheapest."""
-        coarsest = self.coarsest if coarsest is None else coarsest
-        differences = differences or self.ladder.difference_variances
-        above = range(coarsest + 1, len(self.rungs))
-        first = {Term(coarsest, coupled=False): self._payoff_variance(self.rungs[coarsest].fine)}
-        return first | {Term(number, coupled=True): differences[number] for number in above}
-
-    def _payoff_variance(self, sample: Moments) -> float:
-        """The cheapest rung is often one whose few large outcomes happened to stay away. So until
-        it has enough paths, it is taken to vary as much as the finest ones."""
-        if sample.count >= PAYOFFS_PER_KURTOSIS * self._payoff_kurtosis(sample):
-            return sample.variance
-        return max(sample.variance, self._finest_payoffs.variance)
-
-    def _payoff_kurtosis(self, sample: Moments) -> float:
-        return max((s.kurtosis for s in (sample, self._finest_payoffs) if s.m2 > 0), default=0.0)
-
     @property
+    def _variances(self) -> dict[Term, float]:
+        """Of one sample of each term. They are kept until the ladder has more samples."""
+        if self._planned_at != self.ladder.cost:
+            self._planned, self._planned_at = min(self._sums(), key=self._effort), self.ladder.cost
+        return self._planned
+
+    def _sums(self) -> Iterator[dict[Term, float]]:
+        """The variances of the terms, for each rung that the sum may start from."""
+        rungs, last = self.rungs, len(self.rungs) - 1
+        blown_up = [number for number, rung in enumerate(rungs) if not rung.is_finite]
+        first = last if self.single_level else min(max(blown_up, default=-1) + 1, last)
+        # A level on which the payoff never varied says nothing of what it would cost.
+        varying = [number for number in range(first, last + 1) if rungs[number].fine.m2 > 0]
+        differences, finest = self.ladder.difference_variances, self._finest_payoffs()
+        for coarsest in varying or [first]:
+            payoffs = rungs[coarsest].fine
+            # The cheapest rung is often one whose few large outcomes happened to stay away. So
+            # until it has enough paths, it is taken to vary as much as the finest ones.
+            is_known = payoffs.count >= _payoffs_needed(payoffs, finest)
+            variance = payoffs.variance if is_known else max(payoffs.variance, finest.variance)
+            above = {Term(n, coupled=True): differences[n] for n in range(coarsest + 1, last + 1)}
+            yield {Term(coarsest, coupled=False): variance} | above
+
     def _finest_payoffs(self) -> Moments:
         return sum((rung.fine for rung in self.rungs[-BIAS_LEVELS:] if rung.is_finite), Moments())
 
+    def _work(self, term: Term) -> float:
+        """The time of one sample, in steps."""
+        grids = 2 if term.coupled else 1
+        # Normals come in groups, however few a path takes, and are about half of a step's work.
+        noise_dim = self.ladder.sampler.setup.sde.structure.noise_dim
+        unused = max(0.0, GROUP / noise_dim - len(self.rungs[term.rung].level.fine))
+        return self.cost(term) + unused / 2 + STEPS_PER_PAYOFF * grids
+
     def _effort(self, variances: dict[Term, float]) -> float:
-        return sum(math.sqrt(v * self.cost(term)) for term, v in variances.items())
+        return sum(math.sqrt(v * self._work(term)) for term, v in variances.items())
 
     def _shortfall(self, needed: dict[Term, float]) -> Wanted:
         counts = {term: self.sample(term).count for term in needed}
@@ -226,6 +234,11 @@ class Planner:
             for term, paths in needed.items()
             if paths > counts[term]
         }
+
+
+def _payoffs_needed(*samples: Moments) -> float:
+    """To know the payoff's variance, going by the worst of these samples of it."""
+    return PAYOFFS_PER_KURTOSIS * max((s.kurtosis for s in samples if s.m2 > 0), default=0.0)
 
 
 def _is_resolved(sample: Moments) -> bool:

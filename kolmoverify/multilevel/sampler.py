@@ -139,12 +139,15 @@ class LevelSampler:
         """`starts` has a row for each path, and by default all start at the setup's x0. With
         `shared`, only this rank's share of the paths is run."""
         steppers = self._plain if tilt is None else self._steered_at(tilt.edges)
-        tracks = [Track(stepper, grid) for grid in level.grids for stepper in steppers]
-        is_observed = isinstance(self._path, Observed)
+        tracks = [
+            Track(stepper, grid, self._kept_points(grid))
+            for grid in level.grids
+            for stepper in steppers
+        ]
         for batch in self._batches(paths, tilt, shared):
             x0 = self.setup.x0 if starts is None else starts[_rows(batch, paths)]
             sweep = Sweep(tracks, x0, self.setup.T, self.seed, stream)
-            for block in sweep.blocks(batch, record=is_observed, shared=shared):
+            for block in sweep.blocks(batch, shared=shared):
                 yield self._run(block, [track.steps for track in tracks], stream, tilt)
 
     def _batches(self, paths: range, tilt: Tilt | None, shared: bool) -> Iterator[range]:
@@ -207,24 +210,34 @@ class LevelSampler:
         if not isinstance(self._path, Observed):
             block.finish()
             return block.carries
-        elapsed = np.array(self._path.dates) - self.setup.t0
-        points = [grid.nearest(elapsed) for grid in grids]
-        states = [block.start.expand(len(elapsed), -1, -1).clone() for _ in grids]
+        kept = [[block.start[None, : len(block.paths)]] for _ in grids]
         for stretches in block.stretches():
-            for track, (done, visited) in stretches.items():
-                steps = points[track] - done - 1
-                (dates,) = ((steps >= 0) & (steps < len(visited))).nonzero()
-                states[track][dates, : len(block.paths)] = visited[steps[dates]]
-        return [
-            carry._replace(memory=kept.transpose(0, 1))
-            for carry, kept in zip(block.carries, states, strict=True)
-        ]
+            for track, stretch in stretches.items():
+                kept[track].append(stretch.states.clone())
+        carries = []
+        for carry, states, grid in zip(block.carries, kept, grids, strict=True):
+            rows = np.searchsorted((0, *self._kept_points(grid)), self._points_of_dates(grid))
+            on_dates = torch.cat(states)[rows].transpose(0, 1)
+            carries.append(Carry(carry.x[: len(block.paths)], carry.state, on_dates))
+        return carries
+
+    def _points_of_dates(self, grid: Grid) -> np.ndarray:
+        assert isinstance(self._path, Observed)
+        return grid.nearest(np.array(self._path.dates) - grid.t0)
+
+    def _kept_points(self, grid: Grid) -> tuple[int, ...]:
+        """The start is known without being kept."""
+        if not isinstance(self._path, Observed):
+            return ()
+        return tuple(np.setdiff1d(self._points_of_dates(grid), [0]).tolist())
 
     def value(self, carry: Carry) -> Tensor:
         value, x = self._read(carry), carry.x.detach()
-        # A payoff such as x > 1 would hide a path that blew up, but 0 times its state does not.
-        size = x[:, 0] if x.shape[1] == 1 else x.sum(1)
-        return torch.add(value, size.view(-1, *[1] * (value.ndim - 1)), alpha=0)
+        if x.is_cpu and x.sum().isfinite():  # on a GPU, asking would wait for the device
+            return value
+        # A payoff such as x > 1 would hide a path that blew up.
+        is_finite = x.isfinite().all(1).view(-1, *[1] * (value.ndim - 1))
+        return value.masked_fill(~is_finite, torch.nan)
 
 
 def _rows(part: range, whole: range) -> slice:

@@ -82,6 +82,14 @@ def test_a_search_from_many_starts_gives_a_tilt_that_can_be_stored(seed):
     assert abs(terms.mean - 1e7 * norm.sf(5.5)) < 5 * terms.standard_error < 0.05
 
 
+@pytest.mark.parametrize("mean", [3.0, 1e9])
+def test_moments_of_a_large_block_keep_their_digits(mean, seed):
+    values = torch.randn(2**17, generator=torch.Generator().manual_seed(seed)).double() + mean
+    found, deviation = Moments.of(values), values - values.mean()
+    sums = [float((deviation**power).sum()) for power in (2, 3, 4)]
+    assert [found.m2, found.m3, found.m4] == pytest.approx(sums, abs=1e-5 * len(values))
+
+
 def test_moments_along_rows_merge_like_those_of_each(seed):
     values = torch.randn(3, 50, generator=torch.Generator().manual_seed(seed)).double()
     merged = Moments.along(values[:, :20]) + Moments.along(values[:, 20:])
