@@ -68,14 +68,14 @@ def _for_each_class(
 
 PLAIN = Variety(
     "plain",
-    _for_each_class([(2, 3), (3, 2)], scalar=[2], diagonal=[2]),
+    _for_each_class([(3, 2)], scalar=[2], diagonal=[2]),
     t0=Span(0.2, 0.9),
     duration=Span(0.9, 1.3),
     size=Span(0.7, 1.0),
 )
 WIDE = Variety(
     "wide and late",
-    _for_each_class([(6, 7), (7, 6)], scalar=[6, 7], diagonal=[6, 7]),
+    _for_each_class([(6, 7)], scalar=[6, 7], diagonal=[6, 7]),
     t0=Span(20, 200),
     duration=Span(2, 6),
     size=Span(30, 100),
@@ -161,7 +161,7 @@ def _classic_cases(scheme: Scheme) -> Iterator[Case]:
 
 def _drawn_cases(scheme: Scheme, seed: int) -> Iterator[Case]:
     """Where a claim for one class implies that for a narrower one, the wider class gets every
-    variety and whole paths, and the narrower one a plain and a wide problem."""
+    variety and whole paths, and the narrower one only a plain problem."""
     covered = [name for name in NOISE_CLASSES if scheme.covers(containing(name))]
 
     def claims(noise: str) -> list[float | None]:
@@ -173,7 +173,7 @@ def _drawn_cases(scheme: Scheme, seed: int) -> Iterator[Case]:
 
     for variety in VARIETIES:
         for noise in covered:
-            if variety in (PLAIN, WIDE) or not is_implied(noise):
+            if variety is PLAIN or not is_implied(noise):
                 principal = variety is PLAIN
                 problem = drawn_problem(noise, variety, seed)
                 yield Case(

@@ -2,14 +2,17 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kolmoverify.auditing.convergence import Bench
 from kolmoverify.evidence import Basis, Finding, Role, Verdict
-from kolmoverify.simulation import Sweep, Track
+from kolmoverify.noise import INPUTS, shape_of
+from kolmoverify.simulation import scalar
 
-STEPS, PATHS, FEWER = 8, 12, 5
+STEPS, PATHS, FEWER = 3, 12, 5
+SHARE_OF_THE_TIME = 1 / 8  # of each step
 CALLS = 3 * STEPS
 ROUNDING = 1e-12
 # An implicit step may stop iterating when the whole batch has converged.
@@ -28,16 +31,26 @@ class Flaw(NamedTuple):
     @property
     def is_as_large_as_the_noise(self) -> bool:
         """A term of size h, such as an area, changes a path by about sqrt(h) of its move."""
-        return self.change > STEPS**-0.5
+        return self.change > SHARE_OF_THE_TIME**0.5
 
 
 def flaw(bench: Bench) -> Flaw:
-    setup = bench.setup
-    stepper = setup.stepper(bench.stepper.scheme, compile=False)
+    """The paths differ from the second step on, and a state does from the third."""
+    setup, stepper = bench.setup, bench.stepper
+    h, m = SHARE_OF_THE_TIME * (setup.T - setup.t0), setup.sde.structure.noise_dim
+    random = np.random.default_rng(0)
+    drawn = {
+        name: torch.from_numpy(random.normal(size=(STEPS, PATHS, *shape_of(name, m))))
+        * h ** (INPUTS[name].power / 2)
+        for name in stepper.inputs
+    }
 
     def ends(paths: int) -> Tensor:
-        sweep = Sweep([Track(stepper, STEPS)], setup.x0, setup.T, seed=0)
-        return next(sweep.blocks(range(paths))).finish()[0][:FEWER]
+        carry = stepper.start(setup.x0.repeat(paths, 1))
+        for step in range(STEPS):
+            inputs = {name: values[step, :paths] for name, values in drawn.items()}
+            carry = stepper.step(scalar(setup.t0 + step * h), scalar(h), carry, inputs)
+        return carry.x.detach()[:FEWER]
 
     def largest(difference: Tensor) -> float:
         return float(difference.nan_to_num(0.0, 0.0, 0.0).abs().max())

@@ -28,6 +28,7 @@ from kolmoverify.auditing.whole_paths import Reading, Size, WholePaths
 from kolmoverify.evidence import Verdict
 from kolmoverify.runtime import Runtime
 from kolmoverify.schemes import Scheme
+from kolmoverify.sde import Timing
 
 LIMIT, STRONG, WEAK = KINDS = ("limit", "strong", "weak")
 GROWTH = 4  # from one look to the next, in paths or in steps
@@ -81,13 +82,19 @@ class Trial:
     ) -> None:
         self.scheme, self.case, self.name = scheme, case, case.problem.name
         self._seed, self._number, self._runtime, self._budget = seed, number, runtime, budget
-        self.bench = Bench(case.problem, scheme, runtime.on_cpu())
+        self.bench = self._bench(scheme, runtime.on_cpu())
         self.classes = self.bench.setup.sde.structure.classes
         span = self.bench.setup.T - self.bench.setup.t0
         price = Price.of([(self.bench.stepper, hygiene.CALLS)], span)
         with budget.spending(lambda: price.for_paths(hygiene.PATHS)):
             self.flaw = hygiene.flaw(self.bench)
         self.inquiries = {kind: Inquiry(self, kind) for kind in KINDS}
+
+    def _bench(self, scheme: Scheme, runtime: Runtime) -> Bench:
+        bench = Bench(self.case.problem, scheme, runtime)
+        if not self.case.is_own:  # the battery is slow and smooth in t, so it needs no scan
+            vars(bench.setup.sde.structure)["timing"] = Timing()
+        return bench
 
     @functools.cached_property
     def conditions(self) -> dict[str, Conditions]:
@@ -97,7 +104,7 @@ class Trial:
     @functools.cached_property
     def paths(self) -> WholePaths:
         on_cpu = self._runtime.device.type == "cpu"
-        bench = self.bench if on_cpu else Bench(self.case.problem, self.scheme, self._runtime)
+        bench = self.bench if on_cpu else self._bench(self.scheme, self._runtime)
         return WholePaths(bench, self._seed, self._number, self._budget)
 
     @property
@@ -132,7 +139,7 @@ class Trial:
         if "additive" in self.classes or not self.bench.setup.sde.structure.differentiable:
             return False
         other = "ito" if self.scheme.calculus == "stratonovich" else "stratonovich"
-        bench = Bench(self.case.problem, self.scheme.claiming(calculus=other), self._runtime)
+        bench = self._bench(self.scheme.claiming(calculus=other), self._runtime)
         twin = WholePaths(bench, self._seed, self._number, self._budget)
         errors = [
             reading.curve.errors.value[-1]

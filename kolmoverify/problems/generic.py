@@ -62,11 +62,15 @@ class _Waves:
         self._reads_x = bool(coupling.any())
 
     def __call__(self, t: Tensor, x: Tensor) -> Tensor:
-        angle = self._speed.to(x) * (t - self._t0) + self._phase.to(x)
-        if self._reads_x:
-            coupling = self._coupling.to(x)
-            angle = angle + (x * coupling if coupling.ndim == 1 else x @ coupling)
-        return (self._level.to(x) + self._swing.to(x) * angle.sin()).expand(len(x), -1)
+        numbers = [self._level, self._swing, self._speed, self._phase, self._coupling]
+        if (x.dtype, x.device) != (self._level.dtype, self._level.device):
+            numbers = [each.to(x) for each in numbers]
+        level, swing, speed, phase, coupling = numbers
+        angle = speed * (t - self._t0) + phase
+        if not self._reads_x:
+            return level.addcmul(swing, angle.sin()).expand(len(x), -1)
+        angle = angle.addcmul(x, coupling) if coupling.ndim == 1 else angle + x @ coupling
+        return level.addcmul(swing, angle.sin())
 
     def entries(self, x: Sequence[str]) -> list[str]:
         elapsed = f"(t - {self._t0:.15g})".replace("- -", "+ ") if self._t0 else "t"

@@ -31,7 +31,9 @@ def test_every_formula_is_the_equation_that_runs(seed):
 def test_drawn_problems_are_in_their_class_and_no_narrower(noise, seed):
     for variety in VARIETIES:
         problem = drawn_problem(noise, variety, seed)
-        assert problem.setup().sde.structure.narrowest == noise, problem.name
+        structure = problem.setup().sde.structure
+        assert structure.narrowest == noise, problem.name
+        assert not structure.dates and structure.least_steps <= 16
 
 
 def test_the_seed_draws_the_battery(seed):
