@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from kolmoverify import problems
+from kolmoverify.auditing.battery import WEAK
 from kolmoverify.auditing.budget import Budget, Price
 from kolmoverify.auditing.convergence import DIFFERENCES, ERRORS, Bench, Convergence
 from kolmoverify.auditing.pilot import ladder
 from kolmoverify.auditing.stability import mean_square_stability
-from kolmoverify.auditing.trial import WEAK, Trial
+from kolmoverify.auditing.trial import Trial
 from kolmoverify.errors import InputError
 from kolmoverify.evidence import GROUPS, Finding, Moments, Plot, Role, Verdict
 from kolmoverify.problems import Problem

@@ -1,7 +1,7 @@
 """`audit`: does a scheme have the orders that it claims, and if not, why?"""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,6 @@ from kolmoverify.auditing.trial import Inquiry, Trial
 from kolmoverify.errors import InputError
 from kolmoverify.evidence import Finding, Report, Verdict
 from kolmoverify.runtime import Runtime
-from kolmoverify.schemes import Scheme
 from kolmoverify.schemes.definition import Order
 from kolmoverify.sde import NOISE_CLASSES
 
@@ -98,7 +97,17 @@ def audit(
     with progress.task(f"Auditing {scheme.name}") as show, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed((seed + runtime.ranks.rank) % 2**64)
         budget = Budget(seconds, runtime.ranks, show)
-        trials = _read_one_step(scheme, cases, seed, runtime, budget, stop_early=stop_early)
+
+        def start(case: Case) -> Trial:
+            return Trial(scheme, case, seed, cases.index(case), runtime, budget)
+
+        deciding = [case for case in cases if not case.only_explains]
+        trials = _read_one_step(deciding, start, budget, stop_early=stop_early)
+        unread = len(deciding) - len(trials)
+        if _refuted(trials) and budget.on_time():
+            explaining = [case for case in cases if case.only_explains]
+            trials += _read_one_step(explaining, start, budget, stop_early=stop_early)
+            trials.sort(key=lambda trial: cases.index(trial.case))
         _run_whole_paths(trials, stop_early=stop_early)
         has_stopped = stop_early and bool(_refuted(trials))
         if not has_stopped:
@@ -106,8 +115,8 @@ def audit(
         budget.reached(AFTER_PATHS)
         judged = list(order_findings(trials, budget.remedy, plots=not has_stopped))
         findings = [each.finding for each in judged]
-        if len(trials) < len(cases) and not has_stopped:
-            findings = _cut_short(findings, len(cases) - len(trials), budget.remedy)
+        if unread and not has_stopped:
+            findings = _cut_short(findings, unread, budget.remedy)
         findings.append(hygiene.independence({trial.name: trial.flaw for trial in trials}))
         findings += adoption.findings(scheme, trials, seed, budget, notes=notes)
         findings += equations(trials)
@@ -120,26 +129,19 @@ def audit(
         seed,
         time.perf_counter() - started,
         tuple(filter(None, [of_limit, *diagnoses])),
-        _classes_that_hold(trials) if len(trials) == len(cases) else (),
+        () if unread or has_stopped else _classes_that_hold(trials),
         sum(trial.paths.cost for trial in trials if trial.has_paths),
     )
 
 
 def _read_one_step(
-    scheme: Scheme,
-    cases: Sequence[Case],
-    seed: int,
-    runtime: Runtime,
-    budget: Budget,
-    *,
-    stop_early: bool,
+    cases: Sequence[Case], start: Callable[[Case], Trial], budget: Budget, *, stop_early: bool
 ) -> list[Trial]:
     """On each problem in turn, while there is time. The first is always read."""
     trials: list[Trial] = []
-    for number, case in enumerate(cases):
-        trial = Trial(scheme, case, seed, number, runtime, budget)
+    for case in cases:
+        trials.append(trial := start(case))
         _check_covered(trial)
-        trials.append(trial)
         is_refuted = _refuted([trial])
         budget.reached(AFTER_ONE_STEP * len(trials) / len(cases))
         if (stop_early and is_refuted) or not budget.on_time():

@@ -1,5 +1,6 @@
 """The problems that a scheme is audited on: the classics, some drawn from the seed, and yours."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from kolmoverify.schemes import Scheme
 from kolmoverify.sde import NOISE_CLASSES, SDE, containing
 
 MAX_DIM = 1000
+STRONG, WEAK = ORDERS = ("strong", "weak")
 
 # With 2 speed mean = 4 volatility^2, the process stays away from zero.
 FAMILIES = {"cir": lambda: problems.cir(2.0, 0.09, 0.3, 0.06), "heston": problems.heston}
@@ -31,6 +33,10 @@ class Case(NamedTuple):
     principal: bool = False
     needs_paths: bool = False
     is_own: bool = False
+    only_explains: bool = False
+    """It is read only once a claim is refuted, in the hope of a simpler diagnosis."""
+    orders: tuple[str, ...] = ORDERS
+    """Those that are examined on it, beside the limit."""
 
 
 class Span(NamedTuple):
@@ -143,42 +149,49 @@ def drawn_problem(noise: str, variety: Variety, seed: int) -> Problem:
 
 
 def _classic_cases(scheme: Scheme) -> Iterator[Case]:
-    """On these a diagnosis is easiest to read. Each is listed with the classes it stands for."""
+    """On these a diagnosis is easiest to read. Each is listed with the classes it stands for.
+
+    Two are always read: the first that has an error to plot, and one with no drift at all.
+    """
     additive, one = ("additive",), ("scalar", "diagonal")
-    gbm = problems.gbm()
+    gbm, mean_reverting = problems.gbm(), problems.ornstein_uhlenbeck()
+    plotted = gbm if any(scheme.covers(containing(name)) for name in one) else mean_reverting
+    driftless = problems.two_brownian_motions()
     for problem, classes in (
         (gbm, one),
         (problems.forced_brownian_motion(), additive + one),
-        (problems.ornstein_uhlenbeck(), additive + one),
-        (problems.two_brownian_motions(), additive),
+        (mean_reverting, additive + one),
+        (driftless, additive),
         (problems.rotation(), ("scalar",)),
         (problems.gbm_two_noises(), ("commutative",)),
         (problems.clark_cameron(), ("general",)),
     ):
         if noise := next((name for name in classes if scheme.covers(containing(name))), None):
-            yield Case(replace(problem, regular=True), f"{noise} noise", needs_paths=problem is gbm)
+            yield Case(
+                replace(problem, regular=True),
+                f"{noise} noise",
+                needs_paths=problem is plotted,
+                only_explains=problem not in (plotted, driftless),
+            )
 
 
 def _drawn_cases(scheme: Scheme, seed: int) -> Iterator[Case]:
-    """Where a claim for one class implies that for a narrower one, the wider class gets every
-    variety and whole paths, and the narrower one only a plain problem."""
+    """Every class gets a plain problem. The other varieties test only those claims that do not
+    follow from a wider class's. Whole paths run on the widest classes."""
     covered = [name for name in NOISE_CLASSES if scheme.covers(containing(name))]
-
-    def claims(noise: str) -> list[float | None]:
-        return [scheme.order(kind, containing(noise)) for kind in ("strong", "weak")]
-
-    def is_implied(noise: str) -> bool:
+    for variety, noise in itertools.product(VARIETIES, covered):
         wider = [name for name in covered if name in containing(noise) - {noise}]
-        return any(claims(name) == claims(noise) for name in wider)
-
-    for variety in VARIETIES:
-        for noise in covered:
-            if variety is PLAIN or not is_implied(noise):
-                principal = variety is PLAIN
-                problem = drawn_problem(noise, variety, seed)
-                yield Case(
-                    problem, f"{noise} noise", principal, principal and not is_implied(noise)
-                )
+        new_claims = tuple(
+            kind
+            for kind in ORDERS
+            if scheme.order(kind, containing(noise))
+            not in [scheme.order(kind, containing(name)) for name in wider]
+        )
+        if variety is PLAIN:
+            problem = drawn_problem(noise, variety, seed)
+            yield Case(problem, f"{noise} noise", principal=True, needs_paths=not wider)
+        elif new_claims:
+            yield Case(drawn_problem(noise, variety, seed), f"{noise} noise", orders=new_claims)
 
 
 def _own_cases(own: list[Problem]) -> Iterator[Case]:

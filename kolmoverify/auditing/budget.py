@@ -95,7 +95,7 @@ class Budget:
 
     def reached(self, share: float) -> None:
         """That share of the planned work is done."""
-        self._share_done = share
+        self._share_done = max(self._share_done, share)
         self.tick()
 
     def tick(self, _: float = 0.0) -> None:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from kolmoverify.auditing.battery import ORDERS
 from kolmoverify.auditing.convergence import DIFFERENCES, ERRORS
 from kolmoverify.auditing.diagnosis import Diagnosis, diagnose
 from kolmoverify.auditing.hygiene import HIDDEN_RANDOMNESS
@@ -17,7 +18,7 @@ from kolmoverify.auditing.policy import (
     Seen,
     Source,
 )
-from kolmoverify.auditing.trial import LIMIT, STRONG, WEAK, Inquiry, Trial
+from kolmoverify.auditing.trial import LIMIT, Inquiry, Trial
 from kolmoverify.auditing.whole_paths import Reading
 from kolmoverify.evidence import Basis, Finding, Plot, Role, Verdict
 from kolmoverify.sde import NOISE_CLASSES
@@ -77,8 +78,9 @@ def order_findings(trials: Sequence[Trial], remedy: str, *, plots: bool) -> Iter
     if plots and limit.diagnosis:
         limit = _with_plot(limit, limits)
     yield limit
-    for kind in (STRONG, WEAK):
-        yield from _orders([trial.inquiries[kind] for trial in trials], kind, remedy, plots=plots)
+    for kind in ORDERS:
+        inquiries = [trial.inquiries[kind] for trial in trials if kind in trial.inquiries]
+        yield from _orders(inquiries, kind, remedy, plots=plots)
 
 
 def _orders(inquiries: list[Inquiry], kind: str, remedy: str, *, plots: bool) -> list[Judged]:

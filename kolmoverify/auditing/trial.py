@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kolmoverify.auditing import hygiene, policy
-from kolmoverify.auditing.battery import Case
+from kolmoverify.auditing.battery import ORDERS, STRONG, WEAK, Case
 from kolmoverify.auditing.budget import Budget, Price
 from kolmoverify.auditing.convergence import Bench
 from kolmoverify.auditing.one_step import Conditions, one_step_conditions
@@ -30,7 +30,7 @@ from kolmoverify.runtime import Runtime
 from kolmoverify.schemes import Scheme
 from kolmoverify.sde import Timing
 
-LIMIT, STRONG, WEAK = KINDS = ("limit", "strong", "weak")
+LIMIT = "limit"
 GROWTH = 4  # from one look to the next, in paths or in steps
 EXPLAINED = 0.25  # a change that leaves less than this share of an error was its cause
 ROUGH_DEPTH = 16  # outside the theorems, only small steps show what the roughness costs
@@ -88,7 +88,7 @@ class Trial:
         price = Price.of([(self.bench.stepper, hygiene.CALLS)], span)
         with budget.spending(lambda: price.for_paths(hygiene.PATHS)):
             self.flaw = hygiene.flaw(self.bench)
-        self.inquiries = {kind: Inquiry(self, kind) for kind in KINDS}
+        self.inquiries = {kind: Inquiry(self, kind) for kind in (LIMIT, *case.orders)}
 
     def _bench(self, scheme: Scheme, runtime: Runtime) -> Bench:
         bench = Bench(self.case.problem, scheme, runtime)
@@ -154,7 +154,7 @@ class Inquiry:
 
     def __init__(self, trial: Trial, kind: str) -> None:
         self.trial, self.kind = trial, kind
-        claimed = {each: trial.scheme.order(each, trial.classes) for each in (STRONG, WEAK)}
+        claimed = {each: trial.scheme.order(each, trial.classes) for each in ORDERS}
         self.claim = claimed.get(kind)
         self.order = self.claim or LIMIT_ORDER
         # A scheme that claims no strong order need only converge in law.
@@ -197,7 +197,8 @@ class Inquiry:
             equation=trial.equation(thorough=slope.short_over > 1),
             tied=bool(trial.scheme.models),
             principal=case.principal,
-            needs_paths=case.needs_paths,
+            # A window of a few steps cannot see a state that grows slowly.
+            needs_paths=case.needs_paths or (case.principal and self.conditions.steps > 1),
             truncating=could_be_truncation and trial.is_truncating,
         )
 
