@@ -15,6 +15,7 @@ from kolmoverify.fusion.functions import FunctionWriter
 from kolmoverify.fusion.graph import TooLarge
 from kolmoverify.fusion.program import BYTES, LANES, Program, Routine
 from kolmoverify.fusion.rolling import RolledWriter
+from kolmoverify.fusion.staging import StagedWriter, stages_of
 from kolmoverify.fusion.statements import ProgramWriter
 from kolmoverify.runtime import Runtime
 
@@ -56,7 +57,8 @@ def compile_for_host(source: str) -> MachineCode:
 @functools.lru_cache(maxsize=256)
 def routine_code(routine: Routine, tile: int) -> MachineCode:
     size = len(routine.nodes)
-    writer = FunctionWriter(routine, LANES if size <= WIDE_UP_TO else LANES // 2, tile)
+    kind = StagedWriter if any(stages_of(routine)) else FunctionWriter
+    writer = kind(routine, LANES if size <= WIDE_UP_TO else LANES // 2, tile)
     records = None
     if size >= ROLL_FROM and not routine.has_loops:
         rolled = RolledWriter(routine, tile)

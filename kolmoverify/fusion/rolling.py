@@ -126,14 +126,19 @@ class RolledWriter(FunctionWriter):
         self._words_read = 0
 
     def write_body(self) -> None:
+        with self.each_vector():
+            self._write_reader()
+
+    def _write_reader(self) -> None:
         code, numbers = self.code, range(len(self.fragments))
         code.at_entry.append(f"%slots = alloca [{MOST_SLOTS * SLOT_BYTES} x i8], align 64")
         arrivals = "".join(f", [%after{n}, %fragment{n}_done]" for n in numbers)
         cases = " ".join(f"i64 {n}, label %fragment{n}" for n in numbers)
         code.do(f"%first = inttoptr i64 {self.records.ctypes.data} to ptr")
+        code.enter("first_record")
         code.enter("fetch")
         code.do(
-            f"%record = phi ptr [%first, %each_vector]{arrivals}",
+            f"%record = phi ptr [%first, %first_record]{arrivals}",
             "%which = load i64, ptr %record",
             f"switch i64 %which, label %no_more [{cases}]",
         )
