@@ -78,8 +78,9 @@ def _power_of_two(k: Value) -> Value:
 
 def _scaled(x: Value, k: Value) -> Value:
     """x 2^k. Two factors reach the subnormals and infinity."""
-    half = (k * 0.5).call("floor")
-    return x * _power_of_two(half) * _power_of_two(k - half)
+    both = (k + (ROUNDER + 2 * 1023)).view(torch.int64)  # the sum of their biased exponents
+    half = both >> 1
+    return x * (half << 52).view(torch.float64) * (both - half << 52).view(torch.float64)
 
 
 def _mantissa_and_exponent(x: Value) -> tuple[Value, Value]:
@@ -92,7 +93,7 @@ def _exp_parts(x: Value, lowest: float, highest: float, rest: Operand = 0.0) -> 
     """k and p with exp(x + rest) = 2^k (1 + p), after x is clamped. The rest is x's rounding."""
     x = x if lowest == 0 else at_least(x, lowest)
     x = at_most(x, highest)
-    k = (x * (1 / math.log(2))).call("rint")
+    k = x.fma(1 / math.log(2), ROUNDER) - ROUNDER
     r = less_multiple(x, k, _LN_2) + rest
     return k, (r * r).fma(polynomial(_EXPM1, r), r)
 

@@ -148,6 +148,8 @@ class SDE:
         # Autograd was right where it was probed, but may miss a hidden slope elsewhere.
         method = differences if self.structure.hides_slopes else linearize
         given, derivative = method(lambda y: self.given_diffusion(t, y), x)
+        if self.structure.lipschitz:
+            return given, derivative
 
         def along(direction: Tensor) -> Tensor:
             # Where sqrt(max(x, 0)) is flat, the chain rule gives 0 / 0 instead of 0.
