@@ -1,13 +1,20 @@
-"""Run the GPU tests and benchmarks, and write their tables. Name parts to run only those."""
+"""Run the GPU tests and benchmarks, and write their tables. Name parts to run only those.
+
+The parts come in the order of what they tell. The first three should take under five minutes, and
+a part that fails does not stop the later ones.
+"""
 
 import functools
 import importlib.util
+import logging
 import os
 import subprocess
 import sys
+import traceback
 from typing import Annotated
 
 import typer
+from hand_written import STEPS_IN_C, cuda_kernel
 from loops import torch_loop
 from recording import REPORTS, Row, best_of, seconds, table, write
 from workloads import WORKLOADS, Workload
@@ -17,7 +24,8 @@ from kolmoverify import arguments, exits
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes most of the card
 
 STEPS = 256
-PARTS = ("tests", "simulation", "training", "thesis")
+PARTS = ("kernels", "simulation", "jobs", "tests", "training", "thesis")
+TESTS = "-m pytest -m gpu -o addopts=--import-mode=importlib tests/test_devices.py"
 
 
 def rivals(device: str) -> dict[str, object]:
@@ -36,16 +44,29 @@ def row(job: Workload, entries: int, device: str) -> Row:
     runs = {"kolmoverify": functools.partial(job.simulate, paths, STEPS, device, compile=True)}
     first, mean = seconds(runs["kolmoverify"]), runs["kolmoverify"]()
     runs["defaults"] = functools.partial(job.simulate, paths, STEPS, device)
-    for name, peer in rivals(device).items():
+    by_hand = {"hand-written": cuda_kernel} if device != "cpu" and job.name in STEPS_IN_C else {}
+    for name, peer in (by_hand | rivals(device)).items():
         runs[name] = peer(job, paths, STEPS, device)
         assert abs(runs[name]() / mean - 1) < 0.05, f"{name} solves another equation"
     times = best_of(runs)
     found: Row = {"Workload": job.name, "Paths": f"{paths:,}", "First call, s": f"{first:.1f}"}
     found |= {name: f"{1e12 * t / (paths * job.dim * STEPS):.3g}" for name, t in times.items()}
-    for name in ("torch loop", "diffrax"):
-        ratio = f"{times[name] / times['kolmoverify']:.1f}x" if name in times else "not run"
+    for name in ("hand-written", "torch loop", "diffrax"):
+        ratio = f"{times[name] / times['kolmoverify']:.2g}x" if name in times else "not run"
         found[f"against {name}"] = ratio
     return found
+
+
+def simulation(device: str, entries: int) -> None:
+    body = [
+        f"Picoseconds per path, step and coordinate, for Euler with {STEPS} steps, warm. "
+        "`kolmoverify` has `compile=True`. The hand-written CUDA kernel is the limit: it uses the "
+        "card's approximate logarithm and sine, and fuses multiplies with adds.",
+        table([row(job, entries, device) for job in WORKLOADS]),
+    ]
+    command = f"python studies/gpu.py simulation --device {device} --entries {entries}"
+    name = f"benchmarks/device-{arguments.device(device).type}.md"
+    write(name, "Simulation on a device", command, body, device)
 
 
 def main(
@@ -53,27 +74,33 @@ def main(
     device: str = "cuda",
     entries: Annotated[int, typer.Option(help="Paths times dimensions.")] = 2**26,
 ) -> None:
-    def python(command: str) -> None:
-        subprocess.run([sys.executable, *command.split()], cwd=REPORTS.parent, check=True)
+    commands = {
+        "kernels": f"{TESTS} -k compiled_jobs",
+        "jobs": f"studies/job_speed.py --device {device}",
+        "tests": TESTS,
+        "training": f"studies/training_accuracy.py published --device {device}",
+        "thesis": f"studies/training_thesis.py rainbow --seeds 1 --device {device}",
+    }
+
+    def run(part: str) -> int:
+        if part in commands:
+            command = [sys.executable, *commands[part].split()]
+            return subprocess.run(command, cwd=REPORTS.parent, check=False).returncode
+        try:
+            simulation(device, entries)
+        except Exception:
+            traceback.print_exc()
+            return 1
+        return 0
 
     def work() -> int:
-        kind = arguments.device(device).type
+        arguments.device(device)
+        logging.basicConfig()
+        logging.getLogger("kolmoverify").setLevel("INFO")  # says why a kernel is not used
         chosen = [arguments.choice("PARTS", part, PARTS) for part in parts or PARTS]
-        if "tests" in chosen:
-            python("-m pytest -m gpu -o addopts=--import-mode=importlib tests/test_devices.py")
-        if "simulation" in chosen:
-            body = [
-                f"Picoseconds per path, step and coordinate, for Euler with {STEPS} steps, warm. "
-                "`kolmoverify` has `compile=True`.",
-                table([row(job, entries, device) for job in WORKLOADS]),
-            ]
-            command = f"python studies/gpu.py simulation --device {device} --entries {entries}"
-            write(f"benchmarks/device-{kind}.md", "Simulation on a device", command, body, device)
-        if "training" in chosen:
-            python(f"studies/training_accuracy.py published --device {device}")
-        if "thesis" in chosen:
-            python(f"studies/training_thesis.py rainbow --seeds 1 --device {device}")
-        return 0
+        failed = [part for part in chosen if run(part)]
+        print(f"Failed: {', '.join(failed)}." if failed else "Every part passed.")
+        return exits.CRASH if failed else 0
 
     exits.run(work)
 

@@ -107,14 +107,37 @@ def test_training(recipe, device, seed, tmp_path):
 
 
 @pytest.mark.gpu
-def test_compiled_jobs_match_eager_ones_on_the_gpu(seed, caplog):
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_compiled_jobs_match_eager_ones_on_the_gpu(name, dtype, seed, caplog):
     caplog.set_level("INFO", "kolmoverify")
-    job = {"x0": 0.7, "T": 1.0, "steps": [9, 36], "paths": 3000, "seed": seed, "device": "cuda"}
-    runs = [
-        kv.simulate_coupled(equation_for("heun"), "heun", compile=c, **job) for c in (True, False)
-    ]
-    torch.testing.assert_close(*runs)
+    job = {"x0": 0.7, "T": 1.0, "steps": [3, 12], "paths": 3000, "seed": seed, "dtype": dtype}
+    job |= {"save_at": [0.3, 1.0], "device": "cuda"}
+    runs = [kv.simulate_coupled(equation_for(name), name, compile=c, **job) for c in (True, False)]
+    torch.testing.assert_close(*runs, rtol=0, atol=500 * torch.finfo(runs[0].dtype).eps)
     assert "not compiled" not in caplog.text
+
+
+def test_gradients_match_the_cpu(device, seed):
+    def gradient(place):
+        x0 = torch.tensor([0.7, 0.2], dtype=torch.float64, requires_grad=True)
+        job = {"T": 1.0, "steps": 9, "paths": 20, "seed": seed, "device": place}
+        kv.simulate(equation_for("euler"), x0=x0, differentiable=True, **job).sum().backward()
+        return x0.grad
+
+    torch.testing.assert_close(gradient(device), gradient("cpu"))
+
+
+def test_torchs_default_device_changes_nothing(device, seed):
+    def jobs():
+        gbm = kv.SDE(lambda t, x: 0 * x, lambda t, x: 0.2 * x, 1)
+        job = {"x0": 1.0, "T": 1.0, "seed": seed}
+        ends = kv.simulate(gbm, steps=4, paths=20, save_at=[1.0, 0.3], compile=True, **job)
+        return ends.tolist(), kv.mlmc(gbm, lambda x: x[:, 0], rmse=0.02, **job).value
+
+    expected = jobs()
+    with device:
+        assert jobs() == expected
 
 
 def test_reduced_precision_is_refused():

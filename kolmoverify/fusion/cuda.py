@@ -42,32 +42,43 @@ def _on_card(card: int) -> Iterator[None]:
         _call("cuCtxPopCurrent")
 
 
-@functools.cache  # a module may still be running, so none is ever unloaded
-def _function(program: Program, routines: tuple[Routine, ...], card: int) -> Any:
-    major, minor = torch.cuda.get_device_capability(card)
-    ptx = gpu.ptx(gpu.gpu_source(program, routines), 10 * major + minor)
-    image = np.frombuffer(ptx.encode() + b"\0", np.uint8)
-    with _on_card(card):
-        module = _call("cuModuleLoadData", image.ctypes.data)
-        return _call("cuModuleGetFunction", module, b"run")
+class CardFunction:
+    """The kernel `run` of a PTX or cubin image, on a card. Its parameters are 64-bit words."""
 
+    def __init__(self, image: bytes, card: int) -> None:
+        self._card, terminated = card, np.frombuffer(image + b"\0", np.uint8)
+        with _on_card(card):
+            module = _call("cuModuleLoadData", terminated.ctypes.data)
+            self._function = _call("cuModuleGetFunction", module, b"run")
 
-class CudaKernel:
-    """As `CpuKernel`. A launch joins torch's current stream, and does not wait."""
-
-    checks_every_kernel = True
-    """The driver compiles it anew on each machine, so no test of ours has run this code."""
-
-    def __init__(self, program: Program, routines: Sequence[Routine], runtime: Runtime) -> None:
-        card = runtime.device.index
-        self._card = torch.cuda.current_device() if card is None else card
-        self._function = _function(program, tuple(routines), self._card)
-
-    def __call__(self, paths: int, arguments: Sequence[int], work: float) -> None:
-        words = np.array([paths, *arguments], np.int64)
+    def launch(self, threads: int, parameters: Sequence[int]) -> None:
+        """It joins torch's current stream, and does not wait."""
+        words = np.array(parameters, np.int64)
         pointers = words.ctypes.data + words.itemsize * np.arange(len(words), dtype=np.uint64)
-        grid, block = (-(-paths // gpu.THREADS_PER_BLOCK), 1, 1), (gpu.THREADS_PER_BLOCK, 1, 1)
+        grid, block = (-(-threads // gpu.THREADS_PER_BLOCK), 1, 1), (gpu.THREADS_PER_BLOCK, 1, 1)
         shared_bytes, stream = 0, torch.cuda.current_stream(self._card).cuda_stream
         launch = (*grid, *block, shared_bytes, stream, pointers.ctypes.data, 0)
         with _on_card(self._card):
             _call("cuLaunchKernel", self._function, *launch)
+
+
+@functools.cache  # a module may still be running, so none is ever unloaded
+def _function(program: Program, routines: tuple[Routine, ...], card: int) -> CardFunction:
+    major, minor = torch.cuda.get_device_capability(card)
+    return CardFunction(
+        gpu.ptx(gpu.gpu_source(program, routines), 10 * major + minor).encode(), card
+    )
+
+
+class CudaKernel:
+    """As `CpuKernel`, with one thread for each path."""
+
+    # The driver assembles the code anew on each machine, so no test of ours has run it.
+    checks_every_kernel = True
+
+    def __init__(self, program: Program, routines: Sequence[Routine], runtime: Runtime) -> None:
+        card = torch.cuda.current_device() if runtime.device.index is None else runtime.device.index
+        self._function = _function(program, tuple(routines), card)
+
+    def __call__(self, paths: int, arguments: Sequence[int], work: float) -> None:
+        self._function.launch(paths, [paths, *arguments])

@@ -48,7 +48,7 @@ class StagedWriter(FunctionWriter):
 
     def write_body(self) -> None:
         self.write_shared()
-        for self._stage in range(max(self._stage_of)):
+        while self._stage < max(self._stage_of):
             with self.each_vector():
                 for position in self._needed_later():
                     kind, row = self.routine.nodes[position].kind, f"waiting{position}"
@@ -56,7 +56,7 @@ class StagedWriter(FunctionWriter):
                         f"%buffer{row} = alloca [{self.tile} x {kind}], align 64"
                     )
                     self.store(self.vector(position), self.pointer(row, 0, kind), kind)
-        self._stage = max(self._stage_of)
+            self._stage += 1
         with self.each_vector():
             self.write_items([*(store.node for store in self.routine.stores), *self.routine.stores])
 
