@@ -12,7 +12,7 @@ from kolmoverify.fusion.machines import Kernel, back_end, kernel_for, padded
 from kolmoverify.fusion.operations import ALONG_AXES, PRODUCTS, REARRANGING, SHAPE_ONLY, axes_of
 from kolmoverify.fusion.primitives import solve_linear, until_settled
 from kolmoverify.fusion.program import LANES, Routine
-from kolmoverify.fusion.routines import MAX_NODES, routine_of, trace
+from kolmoverify.fusion.routines import routine_of, trace
 
 __all__ = [
     "ALONG_AXES",
@@ -20,7 +20,6 @@ __all__ = [
     "KINDS",
     "LANES",
     "LONG",
-    "MAX_NODES",
     "PRODUCTS",
     "REARRANGING",
     "SHAPE_ONLY",

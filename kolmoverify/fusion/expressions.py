@@ -121,7 +121,7 @@ class Expressions:
         code.enter(label)
         return code.emit(f"phi {vector} [{x}, %{label}_usual], [{mended}, %{label}_rare]")
 
-    def _open_loop(self, types: list[str], starts: list[str]) -> str:
+    def _open_loop(self, types: list[str], starts: Sequence[str]) -> str:
         loop = self.code.new_name()
         self.code.enter(f"{loop}_in")
         self.code.enter(loop)
@@ -168,7 +168,8 @@ def _out_of_line(caller: Code, name: str, nodes: Sequence[Node]) -> str:
     function = f"@{name}"
     if _ON_EACH_LANE.format(function=function) in caller.definitions:
         return function
-    code, names = Code(), []  # type: ignore[var-annotated]
+    code = Code()
+    names: list[str] = []
     code.do("%parameter0 = bitcast double %x to i64")
     for node in nodes:
         operands = [names[i] for i in node.operands], [nodes[i].kind for i in node.operands]

@@ -81,7 +81,8 @@ class FunctionWriter:
 
     def write_node(self, position: int, node: Node) -> str:
         if node.operation == "input":
-            return self.load(self.pointer(*node.detail, node.kind), node.kind)
+            buffer, row = node.detail
+            return self.load(self.pointer(buffer, row, node.kind), node.kind)
         if node.operation == "path":
             return self.vectors.path_numbers(self.code.emit(f"add i64 %first_path, {self._path}"))
         if position in self.shared and node.operation != "constant":

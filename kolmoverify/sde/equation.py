@@ -1,6 +1,7 @@
 """The equation dX = a(t, X) dt + b(t, X) dW and its calculus."""
 
 import copy
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -17,6 +18,7 @@ Time: TypeAlias = Any
 Coefficient: TypeAlias = Callable[[Time, Tensor], Tensor]
 
 MAX_DIM = 10**6
+LEAST_PANELLED, PANELS = 160, 4  # noises, from which a product is worth cutting up
 FEW_NOISES = 4  # up to which a derivative along each costs no more than a checked shortcut
 
 
@@ -53,6 +55,7 @@ class SDE:
         self.given_calculus = self.calculus = arguments.choice("calculus", calculus, CALCULI)
         self.dim = arguments.count("dim", dim, most=MAX_DIM)
         self.mixing = None if correlation is None else correlation_factor(correlation)
+        self._mixing_is_triangular = self.mixing is not None and not self.mixing.triu(1).any()
         self.stated_noise = noise and arguments.choice("noise", noise, NOISE_CLASSES)
         self.stated_dates = tuple(arguments.finite_tensor("dates", dates).flatten().tolist())
         self.structure = Structure()
@@ -169,7 +172,7 @@ class SDE:
 
     def _times(self, given: Tensor, v: Tensor) -> Tensor:
         if self.mixing is not None:
-            v = v @ self.mixing.to(v).T
+            v = self._correlated(v)
         if given.ndim == 2:
             return given * v
         if given.shape[-1] == 1:
@@ -177,6 +180,15 @@ class SDE:
         if given.stride(0) == 0 and not given.requires_grad:  # one matrix, expanded over paths
             return v @ given[0].T
         return (given @ v[:, :, None])[:, :, 0]
+
+    def _correlated(self, v: Tensor) -> Tensor:
+        assert self.mixing is not None
+        mixing, m = self.mixing.to(v), len(self.mixing)
+        if m < LEAST_PANELLED or not self._mixing_is_triangular:
+            return v @ mixing.T
+        # Panels of rows leave out most of the zeros above the diagonal.
+        edges = itertools.pairwise(m * panel // PANELS for panel in range(PANELS + 1))
+        return torch.cat([v[:, :stop] @ mixing[start:stop, :stop].T for start, stop in edges], 1)
 
 
 def _is_diagonal(derivative: Map, direction: Tensor, slope: Tensor) -> bool:

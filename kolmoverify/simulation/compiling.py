@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kolmoverify import private_torch
-from kolmoverify.fusion import LANES, MAX_NODES, Routine, TooLarge, Unsupported
+from kolmoverify.fusion import LANES, Routine, TooLarge, Unsupported
 from kolmoverify.runtime import Runtime
 from kolmoverify.simulation.grid import Grid
 
 CALLS_PER_BACKWARD, ENTRIES_PER_BACKWARD = 10, 4
 TRACE_SECONDS_PER_NODE, WRITE_SECONDS_PER_ENTRY, MOST_WRITE_SECONDS = 3e-5, 1e-3, 0.15
 # A larger product is quicker in a library, which keeps the matrix in registers for several paths.
-MOST_PRODUCTS = MAX_NODES / 2
+MOST_PRODUCTS = 2**14
 
 logger = logging.getLogger("kolmoverify")
 

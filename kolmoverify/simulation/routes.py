@@ -125,7 +125,7 @@ class CompiledRoute:
                 leaves.append(moved.movedim(-1, 0))
             underway.carries[track] = trees.with_leaves(carry, leaves)
             if course.keep[track]:
-                states = result(("kept", number), table.keepings[track].count, carry.x.shape[1])
+                states = result(("kept", number), table.keepings[track].now, carry.x.shape[1])
                 taken.kept[track] = states.mT
         for grid, outline in enumerate(self.outline.grids):
             ends = table.clocks[grid].ends

@@ -59,11 +59,11 @@ class Clock(NamedTuple):
 
 
 class Keeping(NamedTuple):
-    """A track's states that are kept: `earlier` of them before this timetable, and `count` in it,
+    """A track's states that are kept: `earlier` of them before this timetable, and `now` in it,
     at the finest steps whose `slot` is not NO_SLOT."""
 
     earlier: int
-    count: int
+    now: int
     slot: np.ndarray
 
 

@@ -109,6 +109,16 @@ def test_correlation_shows_in_the_paths(seed):
     torch.testing.assert_close(x.T.cov(), correlation, rtol=0, atol=5 * (2 / 1e5) ** 0.5)
 
 
+def test_many_correlated_noises_are_mixed_by_their_whole_factor(seed):
+    places = torch.arange(201, dtype=torch.float64)
+    correlation = 0.9 ** (places[:, None] - places).abs()
+    sde = kv.SDE(lambda t, x: 0 * x, lambda t, x: 1 + 0 * x, 201, correlation=correlation)
+    job = {"x0": 0.0, "T": 1.0, "steps": 1, "paths": 3, "seed": seed}
+    independent = kv.simulate(kv.SDE(sde.given_drift, sde.given_diffusion, 201), **job)
+    expected = independent @ torch.linalg.cholesky(correlation).T
+    torch.testing.assert_close(kv.simulate(sde, **job), expected)
+
+
 @pytest.mark.parametrize("scheme", ["euler", "heun"])
 def test_a_stratonovich_equation_is_the_same_process_as_its_ito_form(scheme, seed):
     stratonovich = kv.SDE(lambda t, x: 0.875 * x, lambda t, x: 0.5 * x, 1, calculus="stratonovich")
