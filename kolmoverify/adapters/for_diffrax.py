@@ -1,6 +1,7 @@
 """diffrax's solvers and paths. A solver runs in JAX, and calls back for our coefficients."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,18 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from jax.experimental.buffer_callback import buffer_callback
 from torch import Tensor
 
 from kolmoverify.auditing import Sampler, sampler
 from kolmoverify.noise import Noise
 from kolmoverify.schemes import Scheme, scheme
 from kolmoverify.sde import SDE, linearize
+from kolmoverify.simulation import scalar
 
-jax.config.update("jax_enable_x64", True)
-# A callback that waits for its arguments can otherwise deadlock JAX's own threads.
-jax.config.update("jax_cpu_enable_async_dispatch", False)
-
-BATCH_SIZES = (32, 1024)  # few, since JAX compiles once for each
+# JAX takes a second to compile a step for each shape, so states and noises are padded with zeros
+# to a few sizes.
+BATCH_SIZES = (128, 1024)
+LEAST_WIDTH = 4
 
 # The code states one order. The docstrings add the noise class, and orders for narrower classes.
 _BY_CLASS = {"additive": 1.5, "commutative": 1.0, "general": 0.5}
@@ -44,58 +46,66 @@ class _GivenNoise(diffrax.AbstractBrownianPath):
         return diffrax.SpaceTimeLevyArea(dt=t1 - t0, W=self.dW, H=self.H) if use_levy else self.dW
 
 
-def _call_back(
-    function: Callable[..., Tensor], shape: tuple[int, ...], t: Any, *states: Any
-) -> Any:
-    """One call serves all the paths under `vmap`."""
-
-    def on_arrays(times: Any, *arrays: Any) -> np.ndarray:
-        times = np.asarray(times).ravel()
-        flat = [torch.tensor(np.asarray(array)).reshape(len(times), -1) for array in arrays]
-        out = np.empty((len(times), *shape), np.asarray(arrays[0]).dtype)
-        for time in np.unique(times):
-            rows = times == time
-            out[rows] = (
-                function(torch.tensor(float(time), dtype=torch.float64), *(v[rows] for v in flat))
-                .detach()
-                .numpy()
-            )
-        return out.reshape(*arrays[0].shape[:-1], *shape)
-
-    result = jax.ShapeDtypeStruct(shape, states[0].dtype)
-    return jax.pure_callback(on_arrays, result, t, *states, vmap_method="broadcast_all")
+def _padded(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    padded = np.zeros(shape, array.dtype)
+    padded[tuple(map(slice, array.shape))] = array
+    return padded
 
 
 class _Solver:
-    """`sde` is the equation of the call in progress, so that one compiled step serves them all."""
+    """It keeps the equation of the call in progress, so that one compiled step serves them all."""
 
-    sde: SDE
+    _sde: SDE
+    _batch: Tensor
+    """Only its shape, dtype and device matter."""
 
     def __init__(self, solver: Any) -> None:
         self.solver = solver
         self._step = jax.jit(jax.vmap(self._one_path, (None, None, 0, 0, 0, 0)))
 
-    def _terms(self, d: int, dW: Any, H: Any) -> Any:
-        shape = (d, len(dW))
+    def _call_back(
+        self, function: Callable[..., Tensor], shape: tuple[int, ...], t: Any, *states: Any
+    ) -> Any:
+        """One call serves all the paths under `vmap`. It gets plain buffers, since making JAX
+        arrays inside a callback can deadlock JAX's own threads."""
+
+        def on_buffers(context: Any, result: Any, times: Any, *buffers: Any) -> None:
+            paths, d = self._batch.shape
+            # Under a Jacobian, each path has several rows.
+            times = np.asarray(times)[:paths].ravel()
+            arrays = [np.asarray(each)[:paths, ..., :d].reshape(-1, d) for each in buffers]
+            values = np.asarray(result).reshape(-1, *shape)
+            values.fill(0.0)
+            for time in np.unique(times):
+                rows = np.flatnonzero(times == time)
+                given = [torch.from_numpy(array[rows]).to(self._batch) for array in arrays]
+                value = function(scalar(float(time), self._batch.device), *given)
+                values[(rows, *map(slice, value.shape[1:]))] = value.numpy(force=True)
+
+        result = jax.ShapeDtypeStruct(shape, states[0].dtype)
+        return buffer_callback(on_buffers, result, vmap_method="broadcast_all")(t, *states)
+
+    def _terms(self, dW: Any, H: Any) -> Any:
+        vector, matrix = (len(dW),), (len(dW), len(dW))
 
         def slope(t: Tensor, x: Tensor, direction: Tensor) -> Tensor:
-            return linearize(lambda y: self.sde.diffusion(t, y), x)[1](direction)
+            return linearize(lambda y: self._sde.diffusion(t, y), x)[1](direction)
+
+        def drift(t: Any, y: Any, args: Any) -> Any:
+            return self._call_back(lambda t, x: self._sde.drift(t, x), vector, t, y)
 
         @jax.custom_jvp
         def diffusion(t: Any, y: Any) -> Any:
-            return _call_back(lambda t, x: self.sde.diffusion(t, x), shape, t, y)
+            return self._call_back(lambda t, x: self._sde.diffusion(t, x), matrix, t, y)
 
         diffusion.defjvp(
-            lambda at, along: (diffusion(*at), _call_back(slope, shape, *at, along[1]))
-        )
-        drift = diffrax.ODETerm(
-            lambda t, y, args: _call_back(lambda t, x: self.sde.drift(t, x), (d,), t, y)
+            lambda at, along: (diffusion(*at), self._call_back(slope, matrix, *at, along[1]))
         )
         noise = diffrax.ControlTerm(lambda t, y, args: diffusion(t, y), _GivenNoise(dW, H))
-        return diffrax.MultiTerm(drift, noise)
+        return diffrax.MultiTerm(diffrax.ODETerm(drift), noise)
 
     def _one_path(self, t0: Any, t1: Any, y: Any, dW: Any, H: Any, state: Any) -> Any:
-        terms = self._terms(len(y), dW, H)
+        terms = self._terms(dW, H)
         # An additive solver keeps no state, and its `init` only rejects what looks state-dependent.
         if state is None and not isinstance(self.solver, diffrax.AbstractSRK):
             state = self.solver.init(terms, t0, t1, y, None)
@@ -105,19 +115,20 @@ class _Solver:
     def step(
         self, sde: SDE, t: Tensor, x: Tensor, h: Tensor, noise: Noise, state: Any = None
     ) -> Any:
-        self.sde = sde
         size = next((size for size in BATCH_SIZES if size >= len(x)), BATCH_SIZES[-1])
-        inputs = [v.numpy() for v in (x, noise.dW, vars(noise).get("H", noise.dW))]
+        width = LEAST_WIDTH * math.ceil(max(sde.dim, noise.dW.shape[1]) / LEAST_WIDTH)
+        inputs = [v.numpy(force=True) for v in (x, noise.dW, vars(noise).get("H", noise.dW))]
         t0, t1 = np.array([float(t), float(t + h)], inputs[0].dtype)
-        results = []
+        ends, states = [], []
         for number, start in enumerate(range(0, len(x), size)):
-            rows = np.arange(start, start + size).clip(max=len(x) - 1)
-            result = self._step(
-                t0, t1, *(v[rows] for v in inputs), state[number] if state else None
-            )
-            results.append(jax.block_until_ready(result))
-        moved = torch.from_numpy(np.concatenate([moved for moved, _ in results])[: len(x)])
-        return moved, [state for _, state in results]
+            self._sde, self._batch = sde, x[start : start + size]
+            batch = [_padded(v[start : start + size], (size, width)) for v in inputs]
+            with jax.enable_x64(True):
+                result = self._step(t0, t1, *batch, state[number] if state else None)
+                moved, batch_state = jax.block_until_ready(result)
+            ends.append(np.asarray(moved)[: len(self._batch), : sde.dim])
+            states.append(batch_state)
+        return torch.from_numpy(np.concatenate(ends)).to(x), states
 
 
 def _solver(kind: str, name: str) -> Scheme:
@@ -141,6 +152,7 @@ def _solver(kind: str, name: str) -> Scheme:
 def _path(tree: bool, areas: bool, name: str) -> Sampler:
     levy_area = diffrax.SpaceTimeLevyArea if areas else diffrax.BrownianIncrement
 
+    @jax.enable_x64(True)
     def start(times: np.ndarray, paths: int, m: int, seed: int) -> Any:
         shape, key = jax.ShapeDtypeStruct((paths, m), jnp.float64), jax.random.key(seed)
         if tree:
@@ -151,20 +163,21 @@ def _path(tree: bool, areas: bool, name: str) -> Sampler:
         else:
             motion = diffrax.UnsafeBrownianPath(shape, key, levy_area)
 
+        @jax.enable_x64(True)
         def path(s: float, t: float) -> dict[str, Any]:
             step = motion.evaluate(jnp.asarray(s), jnp.asarray(t), use_levy=True)
             return {"dW": step.W, "H": getattr(step, "H", None)}
 
         return path
 
-    return sampler(start, provides=("H",) * areas, joins=tree, name=name)
+    return sampler(start, provides=("H",) if areas else (), joins=tree, name=name)
 
 
 CATALOGUE = {
     **{kind: functools.partial(_solver, kind) for kind in DOCUMENTED},
     **{
-        kind + "-space-time" * areas: functools.partial(_path, kind == "VirtualBrownianTree", areas)
+        kind + suffix: functools.partial(_path, kind == "VirtualBrownianTree", areas)
         for kind in ("VirtualBrownianTree", "UnsafeBrownianPath")
-        for areas in (False, True)
+        for suffix, areas in (("", False), ("-space-time", True))
     },
 }

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,26 @@ import torch
 from torch import Tensor
 
 from kolmoverify.auditing import Sampler, sampler
-from kolmoverify.fusion import LANES, Unsupported, fuse
+from kolmoverify.fusion import KINDS, LANES, Unsupported, kernel_for, trace
+from kolmoverify.fusion.program import Call, Cells, Load, Program, Save, Scalar, bits_of
 from kolmoverify.noise import Noise
+from kolmoverify.runtime import Runtime
 from kolmoverify.schemes import Scheme, scheme
 from kolmoverify.schemes.milstein import iterated_integrals
 from kolmoverify.sde import SDE
 from kolmoverify.simulation import scalar
+
+SOLVED_STEPS = 16  # as many as the order conditions read together
+
+
+@dataclass(frozen=True)
+class _Record:
+    """The start of the paths, and their inputs so far."""
+
+    t0: float
+    x0: np.ndarray
+    dW: list[np.ndarray]
+    J: list[np.ndarray]
 
 
 class _Paths:
@@ -60,66 +74,94 @@ def _one_step(function: str, calculus: str, strong: float, name: str) -> Scheme:
                 None
             ]
         path = getattr(sdeint, function)(
-            lambda y, time: _objects(sde.drift(scalar(time), _tensor(y))),
-            lambda y, time: _objects(sde.diffusion(scalar(time), _tensor(y))),
+            lambda y, time: _objects(sde.drift(scalar(time, x.device), _tensor(y))),
+            lambda y, time: _objects(sde.diffusion(scalar(time, x.device), _tensor(y))),
             _objects(x),
             np.array([float(t), float(t + h)]),
             **given,
         )
         return _tensor(path[-1])
 
-    return scheme(step, strong=strong, calculus=calculus, needs=("A",) * (strong == 1), name=name)
+    return scheme(
+        step, strong=strong, calculus=calculus, needs=("A",) if strong == 1 else (), name=name
+    )
 
 
 def _at_one_point(
     coefficient: Callable[[Tensor, Tensor], Tensor], x: Tensor
-) -> Callable[..., np.ndarray]:
+) -> Callable[[np.ndarray, float], np.ndarray]:
     """A coefficient as sdeint calls it, compiled if possible: it is called a million times."""
-    point = x[:1].repeat(LANES, 1)
-    like = coefficient(scalar(0.0), point)
+
+    def eagerly(y: np.ndarray, t: float) -> np.ndarray:
+        return coefficient(scalar(t, x.device), x.new_tensor(y)[None])[0].numpy(force=True)
+
+    points = x[:1].detach().repeat(LANES, 1)
+    like = coefficient(scalar(0.0, x.device), points).detach()
+    # The kernel's tables have a row for each entry, and a column for each of its paths.
+    value, state = (each.movedim(0, -1).contiguous().numpy(force=True) for each in (like, points))
+    value_cells, state_cells = (
+        Cells(area, KINDS[x.dtype], table.size // LANES)
+        for area, table in enumerate((value, state))
+    )
+    value_address, state_address, time = map(Scalar.argument, range(3))
+    statements = (
+        Load(state_cells, state_address),
+        Call(0, (value_cells, state_cells), (time,)),
+        Save(value_cells, value_address),
+    )
     try:
-        kernel = fuse(
-            lambda t, h, carry, inputs: [coefficient(t, inputs[0])], 0.0, 1.0, [like], [point]
+        routine = trace(
+            lambda clock, buffers: [coefficient(clock[0], buffers[1])], [0.0], [like, points]
         )
+        program = Program(statements, (value_cells, state_cells), 3)
+        kernel = kernel_for(program, [routine], Runtime.of())
     except Unsupported:
-        return lambda y, t: coefficient(scalar(t), torch.tensor(y)[None])[0].numpy()
-    state, value = point.T.contiguous()[None], like.movedim(0, -1).contiguous()[None]
-    state_array, value_array = state.numpy(), value.numpy()
+        return eagerly
+    addresses = value.ctypes.data, state.ctypes.data
 
-    def evaluate(y: np.ndarray, t: float) -> np.ndarray:
-        state_array[0, :, 0] = y
-        kernel.launcher([value, state, value], (0, float(t), 1.0), 1, LANES)
-        return value_array[0, ..., 0].copy()
+    def compiled(y: np.ndarray, t: float) -> np.ndarray:
+        state[:, 0] = y
+        kernel(LANES, (*addresses, bits_of(t)), 1)
+        return value[..., 0].copy()
 
-    return evaluate
+    return compiled
 
 
 def _two_step(name: str) -> Scheme:
-    """It can be neither stepped nor batched. So the noise is kept until the last step, and each
-    path is solved then: only end points are meaningful."""
+    """It can be neither stepped nor batched. So the noise is kept, and each path is solved from
+    its start. Only the first SOLVED_STEPS steps and the last one give meaningful states."""
 
-    def step(sde: SDE, t: Tensor, x: Tensor, h: Tensor, noise: Noise, kept: list[Any]) -> Any:
-        kept.append((float(t), noise.dW, _integrals(noise, h, "stratonovich")))
-        if t + 1.5 * h < sde.structure.horizon:
-            return x, kept
-        times = np.linspace(kept[0][0], float(t + h), len(kept) + 1)
-        dW, J = (torch.stack([step[part] for step in kept], dim=1).numpy() for part in (1, 2))
-        drift, diffusion = _at_one_point(sde.drift, x), _at_one_point(sde.diffusion, x)
+    @functools.lru_cache(maxsize=1)
+    def coefficients(sde: SDE, dtype: torch.dtype, device: torch.device) -> list[Any]:
+        x = torch.ones(1, sde.dim, dtype=dtype, device=device)
+        return [_at_one_point(coefficient, x) for coefficient in (sde.drift, sde.diffusion)]
+
+    def init(sde: SDE, t: Tensor, x: Tensor) -> _Record:
+        return _Record(float(t), x.numpy(force=True), [], [])
+
+    def step(sde: SDE, t: Tensor, x: Tensor, h: Tensor, noise: Noise, record: _Record) -> Any:
+        record.dW.append(noise.dW.numpy(force=True).copy())
+        record.J.append(_integrals(noise, h, "stratonovich").numpy(force=True))
+        is_last = t + 1.5 * h > sde.structure.horizon
+        if len(record.dW) > SOLVED_STEPS and not is_last:
+            return x, record
+        times = record.t0 + float(h) * np.arange(len(record.dW) + 1)
+        dW, J = np.stack(record.dW, axis=1), np.stack(record.J, axis=1)
+        drift, diffusion = coefficients(sde, x.dtype, x.device)
         ends = np.full(x.shape, np.nan)
-        for path, y0 in enumerate(x.numpy()):
+        for path, y0 in enumerate(record.x0):
             # Where its solver gives up, the path counts as blown up.
             with contextlib.suppress(RuntimeError):
-                ends[path] = sdeint.stratKP2iS(drift, diffusion, y0, times, dW=dW[path], J=J[path])[
-                    -1
-                ]
-        return torch.from_numpy(ends), kept
+                states = sdeint.stratKP2iS(drift, diffusion, y0, times, dW=dW[path], J=J[path])
+                ends[path] = states[-1]
+        return torch.from_numpy(ends).to(x), record
 
     declared = scheme(
         step,
         strong=1.0,
         calculus="stratonovich",
         needs=("A",),
-        init=lambda sde, t, x: [],
+        init=init,
         name=name,
     )
     return replace(declared, path_by_path=True)

@@ -210,17 +210,19 @@ def work_precision(trial: Trial, seed: int) -> Finding:
 
 
 def _seconds_per_step(bench: Bench) -> float:
-    steps, setup, seconds = 32, bench.setup, []
-    price = Price.of([(bench.stepper, steps)], setup.T - setup.t0)
-    paths = price.paths_within(TIMING_SECONDS, GROUPS, 2 * PATHS)
-    for _ in range(3):
+    """The best of a few runs, with more paths each time while that is quick."""
+    steps, setup, paths, best = 32, bench.setup, PATHS // 32, math.inf
+    for _ in range(5):
         started = time.perf_counter()
         for block in Sweep([Track(bench.stepper, steps)], setup.x0, setup.T, 0).blocks(
             range(paths)
         ):
             block.finish()
-        seconds.append(time.perf_counter() - started)
-    return min(seconds) / (steps * paths)
+        seconds = time.perf_counter() - started
+        best = min(best, seconds / (steps * paths))
+        if seconds < TIMING_SECONDS:
+            paths = min(8 * paths, 2 * PATHS)
+    return best
 
 
 def payoff_error(trial: Trial) -> Finding:

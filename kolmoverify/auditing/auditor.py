@@ -22,6 +22,7 @@ from kolmoverify.sde import NOISE_CLASSES
 
 # The shares of a usual audit's time that have passed after one step, and after whole paths.
 AFTER_ONE_STEP, AFTER_PATHS = 0.4, 0.7
+GO_ON = "To go on, pass stop_early=False and seconds=600 (--seconds 600)."
 
 
 @dataclass(frozen=True, repr=False)
@@ -91,6 +92,8 @@ def audit(
     scheme = schemes.resolve(scheme).claiming(strong=strong, weak=weak, noise=noise)
     seed, runtime = arguments.seed(seed), Runtime.of(device)
     seconds = None if seconds is None else arguments.positive("seconds", seconds)
+    # A solver that takes one path at a time is too slow to go on once it is refuted.
+    stop_early = stop_early or (scheme.path_by_path and seconds is None)
     own = [] if sde is None else [*map(as_problem, sde if isinstance(sde, list | tuple) else [sde])]
     cases = cases_for(scheme, own, seed=seed, battery=battery)
     # Seeded, so that a step which draws from torch's own generator can be replayed too.
@@ -104,8 +107,10 @@ def audit(
         deciding = [case for case in cases if not case.only_explains]
         trials = _read_one_step(deciding, start, budget, stop_early=stop_early)
         unread = len(deciding) - len(trials)
+        # Those that come after the refuting problem are no simpler.
         if _refuted(trials) and budget.on_time():
-            explaining = [case for case in cases if case.only_explains]
+            earlier = cases[: cases.index(trials[-1].case)]
+            explaining = [case for case in earlier if case.only_explains]
             trials += _read_one_step(explaining, start, budget, stop_early=stop_early)
             trials.sort(key=lambda trial: cases.index(trial.case))
         _run_whole_paths(trials, stop_early=stop_early)
@@ -115,8 +120,10 @@ def audit(
         budget.reached(AFTER_PATHS)
         judged = list(order_findings(trials, budget.remedy, plots=not has_stopped))
         findings = [each.finding for each in judged]
-        if unread and not has_stopped:
-            findings = _cut_short(findings, unread, budget.remedy)
+        if has_stopped:
+            findings = _cut_short(findings, f"The audit stopped at its first refutation. {GO_ON}")
+        elif unread:
+            findings = _cut_short(findings, f"{unread} problems were not reached. {budget.remedy}")
         findings.append(hygiene.independence({trial.name: trial.flaw for trial in trials}))
         findings += adoption.findings(scheme, trials, seed, budget, notes=notes)
         findings += equations(trials)
@@ -182,9 +189,8 @@ def _refuted(trials: Sequence[Trial]) -> list[Inquiry]:
     return [each for each in _judged(trials) if each.ruling.verdict is Verdict.REFUTED]
 
 
-def _cut_short(findings: list[Finding], unread: int, remedy: str) -> list[Finding]:
+def _cut_short(findings: list[Finding], reason: str) -> list[Finding]:
     """Nothing holds while problems are left unread."""
-    reason = f"{unread} of the problems were not reached. {remedy}"
     return [
         finding
         if finding.verdict in (Verdict.REFUTED, None)

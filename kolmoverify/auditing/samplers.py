@@ -110,8 +110,13 @@ def _query(sampler: Sampler, path: Any, s: float, t: float, paths: int) -> Incre
                 f"{sampler.name} gave {name} of shape {found}: return {{{name!r}: ...}} of shape "
                 f"{shape}."
             )
-        inputs[name] = torch.tensor(np.asarray(answer[name]), dtype=torch.float64)
+        inputs[name] = _on_the_host(answer[name])
     return inputs
+
+
+def _on_the_host(values: Any) -> Tensor:
+    array = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
+    return torch.from_numpy(array.astype(np.float64))
 
 
 def _unit(step: Increments, h: float) -> Increments:

@@ -89,3 +89,22 @@ def test_a_missing_library_names_the_remedy(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(kv.InputError, match="pip install torchsde"):
         adapter("torchsde", "euler")
+
+
+def test_an_adapter_leaves_jax_as_it_was(seed):
+    jax = pytest.importorskip("jax")
+    scheme = installed("diffrax:Euler")
+    ends = kv.simulate(problems.gbm().sde, scheme, x0=1, T=1, steps=2, paths=3, seed=seed)
+    assert ends.dtype == torch.float64
+    assert not jax.config.jax_enable_x64
+    assert jax.config.read("jax_cpu_enable_async_dispatch")
+
+
+@pytest.mark.parametrize("target", ["diffrax:Euler", "sdeint:itoEuler", "sdeint:stratKP2iS"])
+def test_adapters_take_tensors_on_a_device(target, device, seed):
+    job = {"x0": 1, "T": 1, "steps": 2, "paths": 3, "seed": seed}
+    there, here = (
+        kv.simulate(problems.gbm().sde, installed(target), device=where, **job)
+        for where in (device, "cpu")
+    )
+    torch.testing.assert_close(there.cpu(), here)
