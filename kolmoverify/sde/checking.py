@@ -39,7 +39,8 @@ def checked(
     reads = dependence(coefficient, t, x)
     if reads.drops_imaginary_parts:
         raise InputError(f"{name} casts complex numbers to real ones: {arguments.REAL_ONLY}")
-    if reads.mixes_paths or _is_seen_to_mix(coefficient, t, x):
+    is_settled = reads.is_whole and not reads.reads_shape
+    if reads.mixes_paths or (not is_settled and _is_seen_to_mix(coefficient, t, x)):
         raise InputError(
             f"{name} mixes paths: a row of its result depends on other rows of x, or on how many "
             "there are. Paths are taken in blocks of any size, so reduce along dim=1 only, as in "

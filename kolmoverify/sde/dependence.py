@@ -34,6 +34,7 @@ _LIPSCHITZ = (
     | PRODUCTS
     | REARRANGING
 )
+_SHAPE_READS = (Tensor.__len__, Tensor.size, Tensor.numel, torch.numel, Tensor.shape.__get__)  # type: ignore[attr-defined]
 _DETACHES = (Tensor.detach, Tensor.detach_, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 
 
@@ -47,6 +48,8 @@ class Dependence:
     """True only if it is proved to."""
     is_whole: bool = False
     """Every operation was followed, and no value left torch. Without that nothing below holds."""
+    reads_shape: bool = True
+    """Of a tensor, which may tell it the number of paths."""
     is_additive: bool = False
     is_entrywise: bool = False
     """Entry i reads x_i alone. Of a matrix, that is entry (i, i), and the others are zero."""
@@ -66,19 +69,21 @@ def dependence(function: Callable[[Tensor, Tensor], Tensor], t: Tensor, x: Tenso
         t, x = t.clone(), x.clone(memory_format=torch.contiguous_format)
         marker = _Marker(t, x)
         try:
-            with _Hiding(marker), marker:
+            with _Calls(marker), marker:
                 result = function(t, x)
             marks = marker.marks(result)
         except Exception:  # the plain call decides whether it is the user's error
             return Dependence()
-    found = marks.reshape(-1, MARKS).max(0)
-    is_whole = not (marker.escaped.any() or found[UNKNOWN])
+    found = marks.reshape(-1, MARKS).max(0).tolist()
+    is_whole = not (marker.has_escape or found[UNKNOWN])
+    is_entrywise = is_whole and _is_entrywise(marks, result, x)
     return Dependence(
-        reads_time=bool(found[TIME] or marker.escaped.any()),
-        mixes_paths=_mixes_paths(marks, x),
+        reads_time=bool(found[TIME] or marker.has_escape),
+        mixes_paths=found[LAST] > 0 and not is_entrywise and _mixes_paths(marks, x),
         is_whole=is_whole,
+        reads_shape=marker.reads_shape,
         is_additive=is_whole and not found[LAST],
-        is_entrywise=is_whole and _is_entrywise(marks, result, x),
+        is_entrywise=is_entrywise,
         is_lipschitz=is_whole and marker.is_lipschitz,
         hides_slopes=marker.hides_slopes,
         drops_imaginary_parts=marker.drops_imaginary_parts,
@@ -114,8 +119,9 @@ class _Marker(private_torch.Recorder):
     def __init__(self, t: Tensor, x: Tensor) -> None:
         super().__init__()
         self._stored: weakref.WeakKeyDictionary[Any, np.ndarray] = weakref.WeakKeyDictionary()
-        self.escaped = np.zeros(MARKS, np.int32)
-        self.is_lipschitz, self.hides_slopes, self.drops_imaginary_parts = True, False, False
+        self.has_escape = False
+        self.is_lipschitz = True
+        self.hides_slopes = self.reads_shape = self.drops_imaginary_parts = False
         self._writable(t)[..., TIME] = 1
         numbers, marks = np.arange(1, x.numel() + 1).reshape(x.shape), self._writable(x)
         marks[..., FIRST], marks[..., LAST] = x.numel() + 1 - numbers, numbers
@@ -144,7 +150,7 @@ class _Marker(private_torch.Recorder):
         return bool(marks[LAST] or marks[UNKNOWN])
 
     def escape(self, tensors: list[Tensor], way: str) -> None:
-        self.escaped = np.maximum(self.escaped, self.joined(tensors))
+        self.has_escape |= bool(self.joined(tensors).any())
         # A truth value can steer a branch, but has no slope to hide.
         numbers = [tensor for tensor in tensors if tensor.is_floating_point()]
         self.hides_slopes |= self.reads_state(numbers)
@@ -230,14 +236,14 @@ class _Marker(private_torch.Recorder):
             first = np.maximum(first, other)
         # Users write constants as 1 + 0 * x.
         for factor in {"mul": args[:2], "div": args[:1]}.get(name, ()):
-            counts = self._counts(factor)
-            first = first if counts.all() else first * counts[..., None]
+            if not isinstance(factor, Tensor):
+                first = first if factor else np.zeros_like(first)
+            elif not (counts := self._counts(factor)).all():
+                first = first * counts[..., None]
         return first
 
-    def _counts(self, factor: Any) -> np.ndarray:
+    def _counts(self, factor: Tensor) -> np.ndarray:
         """Where a factor is not zero for good. One that is to be differentiated always counts."""
-        if not isinstance(factor, Tensor):
-            return np.array(factor != 0)
         if factor.requires_grad or factor.layout != torch.strided:
             return np.ones(factor.shape, bool)
         nonzero = factor.numpy(force=True) != 0
@@ -277,14 +283,15 @@ def _through(marks: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return terms.max(-3, where=counts[..., None, :, :, None], initial=0)
 
 
-class _Hiding(Escapes):
-    """Also notices what cuts autograd's graph."""
+class _Calls(Escapes):
+    """Also notices what cuts autograd's graph, and what reads a shape."""
 
     def __init__(self, marker: _Marker) -> None:
         super().__init__(marker.follows, marker.escape)
         self._marker = marker
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._marker.reads_shape |= func in _SHAPE_READS
         if func in _DETACHES or not torch.is_grad_enabled():
             self._marker.hides_slopes |= self._marker.reads_state(trees.tensors(args))
         return super().__torch_function__(func, types, args, kwargs)

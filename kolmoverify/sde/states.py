@@ -14,6 +14,8 @@ def time_like(x: Tensor, t: float | np.ndarray) -> Tensor:
 
 def spread_rows(x: Tensor, count: int) -> Tensor:
     """`count` rows taken evenly from x, repeating them if there are fewer."""
+    if len(x) == 1:
+        return x.repeat(count, 1)
     return x[torch.arange(count, device=x.device) * len(x) // count]
 
 
