@@ -68,7 +68,9 @@ def finite_tensor(name: str, value: Any, dtype: torch.dtype = torch.float64) -> 
     if any(map(_is_complex, trees.leaves(value))):
         raise InputError(f"{name} holds complex numbers: {REAL_ONLY}")
     try:
-        tensor = torch.as_tensor(value, dtype=dtype).detach()
+        # Named, or torch's default device would be taken.
+        home = value.device if isinstance(value, torch.Tensor) else "cpu"
+        tensor = torch.as_tensor(value, dtype=dtype, device=home).detach()
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name}={value!r}: pass an array of real numbers ({error}).") from None
     if not tensor.isfinite().all():

@@ -34,7 +34,8 @@ class PythonState:
     def __init__(self, roots: Sequence[Any]) -> None:
         self._random = _global_generators()
         self._watched: list[tuple[Any, list[Any], Any]] = []
-        seen, waiting = set(), collections.deque((root, True) for root in roots)
+        seen: set[int] = set()
+        waiting = collections.deque((root, True) for root in roots)
         while waiting and len(seen) < MOST_OBJECTS:
             item, is_users = waiting.popleft()
             if isinstance(item, (*_ATOMS, Tensor)) or id(item) in seen:

@@ -145,7 +145,8 @@ class Call:
             places = places.reshape(places.shape + (1,) * (table.ndim - axis - 1))
         shape = np.broadcast_shapes(places.shape, choices.shape[:-1])
         rows = np.broadcast_to(choices, (*shape, table.shape[axis])).reshape(-1, table.shape[axis])
-        return array_of(map(operations.look_up, np.broadcast_to(places, shape).flat, rows), shape)
+        found = map(operations.look_up, np.broadcast_to(places, shape).flat, rows.tolist())
+        return array_of(found, shape)
 
     def _rearranged(self, kind: str) -> np.ndarray:
         entries = [self._graph.constant(0, kind)]

@@ -36,6 +36,13 @@ def checked(
             f"{name} is not finite at the start, t={t0:g} and x={x[finite.argmin()].tolist()}: "
             f"start inside its domain, or guard the {name} there."
         )
+    return value, examined(name, coefficient, t, x)
+
+
+def examined(
+    name: str, coefficient: Callable[[Tensor, Tensor], Tensor], t: Tensor, x: Tensor
+) -> Dependence:
+    """What the coefficient reads at this time, unless that is reason to refuse it."""
     reads = dependence(coefficient, t, x)
     if reads.drops_imaginary_parts:
         raise InputError(f"{name} casts complex numbers to real ones: {arguments.REAL_ONLY}")
@@ -46,7 +53,7 @@ def checked(
             "there are. Paths are taken in blocks of any size, so reduce along dim=1 only, as in "
             "x.norm(dim=1, keepdim=True). Make interacting particles the coordinates of one state."
         )
-    return value, reads
+    return reads
 
 
 def _is_seen_to_mix(coefficient: Callable[[Tensor, Tensor], Tensor], t: Tensor, x: Tensor) -> bool:

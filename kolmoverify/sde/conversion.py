@@ -5,6 +5,8 @@ a local time. At the zero of a root the converted equation has other solutions t
 and a scheme converges to one of those. So the conversion is valid if paths reach neither.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -21,6 +23,7 @@ PARTS, SHRINKS_BY, ROUNDS = 16, 8, 10
 # all at a jump. Where the point lies in its part changes that by up to a factor of 2.
 SMOOTH_FALLS_BY, OUTLASTS_A_KINK_BY = 24, 8
 ROUNDINGS = 16
+MOST_ENTRIES = 2**22  # of the diffusion, over all points of a round
 BESIDE = 1e-3  # the share of a step from the point at which the drift is weighed against the noise
 
 
@@ -36,6 +39,9 @@ def rough_point(sde: SDE, x0: Tensor, t0: float) -> Tensor | None:
     times = probed_times(t0, structure.horizon, STEPS, structure.quick_dates)
     with torch.no_grad():
         steps = list(rough_paths(sde, starts(x0, PARTS * entries), times, SPREAD))
+        # In many dimensions each segment tries many coordinates, so a few of them will do.
+        size = len(steps) * len(steps[0][1]) * PARTS * entries
+        steps = steps[::-1][:: math.ceil(size / MOST_ENTRIES)]
         if not structure.diffusion_reads_time:
             moments, lefts, rights = zip(*steps, strict=True)
             steps = [(moments[0], torch.cat(lefts), torch.cat(rights))]

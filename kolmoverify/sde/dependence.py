@@ -44,6 +44,8 @@ class Dependence:
 
     reads_time: bool = True
     """False only if it is proved not to."""
+    branches_on_time: bool = False
+    """Python has read t, so it may run other code at other times."""
     mixes_paths: bool = False
     """True only if it is proved to."""
     is_whole: bool = False
@@ -55,6 +57,8 @@ class Dependence:
     """Entry i reads x_i alone. Of a matrix, that is entry (i, i), and the others are zero."""
     is_lipschitz: bool = False
     """Locally in x: it has no jump, root or pole."""
+    constant: np.ndarray | np.bool_ = np.False_
+    """For each entry of one path's result, whether it reads neither t nor x."""
     hides_slopes: bool = False
     """Some of x reaches the result on a way that autograd cannot follow."""
     drops_imaginary_parts: bool = False
@@ -79,12 +83,14 @@ def dependence(function: Callable[[Tensor, Tensor], Tensor], t: Tensor, x: Tenso
     is_entrywise = is_whole and _is_entrywise(marks, result, x)
     return Dependence(
         reads_time=bool(found[TIME] or marker.has_escape),
+        branches_on_time=marker.time_escapes,
         mixes_paths=found[LAST] > 0 and not is_entrywise and _mixes_paths(marks, x),
         is_whole=is_whole,
         reads_shape=marker.reads_shape,
         is_additive=is_whole and not found[LAST],
         is_entrywise=is_entrywise,
         is_lipschitz=is_whole and marker.is_lipschitz,
+        constant=np.False_ if marker.has_escape else ~marks[0].any(-1),
         hides_slopes=marker.hides_slopes,
         drops_imaginary_parts=marker.drops_imaginary_parts,
     )
@@ -119,7 +125,7 @@ class _Marker(private_torch.Recorder):
     def __init__(self, t: Tensor, x: Tensor) -> None:
         super().__init__()
         self._stored: weakref.WeakKeyDictionary[Any, np.ndarray] = weakref.WeakKeyDictionary()
-        self.has_escape = False
+        self.has_escape = self.time_escapes = False
         self.is_lipschitz = True
         self.hides_slopes = self.reads_shape = self.drops_imaginary_parts = False
         self._writable(t)[..., TIME] = 1
@@ -150,7 +156,9 @@ class _Marker(private_torch.Recorder):
         return bool(marks[LAST] or marks[UNKNOWN])
 
     def escape(self, tensors: list[Tensor], way: str) -> None:
-        self.has_escape |= bool(self.joined(tensors).any())
+        marks = self.joined(tensors)
+        self.has_escape |= bool(marks.any())
+        self.time_escapes |= bool(marks[TIME])
         # A truth value can steer a branch, but has no slope to hide.
         numbers = [tensor for tensor in tensors if tensor.is_floating_point()]
         self.hides_slopes |= self.reads_state(numbers)

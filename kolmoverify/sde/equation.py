@@ -59,6 +59,7 @@ class SDE:
         self.stated_noise = noise and arguments.choice("noise", noise, NOISE_CLASSES)
         self.stated_dates = tuple(arguments.finite_tensor("dates", dates).flatten().tolist())
         self.structure = Structure()
+        self._step: tuple[Tensor, Tensor] | None = None
 
     def __repr__(self) -> str:
         return f"SDE(dim={self.dim}, calculus={self.calculus!r})"
@@ -86,9 +87,30 @@ class SDE:
         view.calculus = calculus
         return view
 
+    def during_step(self, t: Tensor, h: Tensor) -> "SDE":
+        """The same equation, but at t + h its coefficients are still those from before that time.
+
+        A step that ends on a date must not see the values that hold from the date on.
+        """
+        if not self.structure.may_jump:
+            return self
+        view = copy.copy(self)
+        view._step = (t, h)
+        return view
+
+    def _within_step(self, t: Time) -> Time:
+        if self._step is None or t is self._step[0]:
+            return t
+        end, rounding = self._step[0] + self._step[1], self.structure.time_rounding
+        return torch.where((end - t).abs() <= rounding, end - rounding, t)
+
+    def _given(self, t: Time, x: Tensor) -> Tensor:
+        """The diffusion in the form that the user wrote."""
+        return self.given_diffusion(self._within_step(t), x)
+
     def drift(self, t: Time, x: Tensor) -> Tensor:
         """a(t, x), of shape (paths, d)."""
-        drift = self.given_drift(t, x)
+        drift = self.given_drift(self._within_step(t), x)
         if self.calculus == self.given_calculus:
             return drift
         correction = self.ito_correction(t, x)
@@ -96,20 +118,20 @@ class SDE:
 
     def diffusion(self, t: Time, x: Tensor) -> Tensor:
         """b(t, x), of shape (paths, d, m), with any correlation included."""
-        return self._matrix(self.given_diffusion(t, x))
+        return self._matrix(self._given(t, x))
 
     def diffuse(self, t: Time, x: Tensor, v: Tensor) -> Tensor:
         """b(t, x) v for v of shape (paths, m), without building b where that is needless."""
-        return self._times(self.given_diffusion(t, x), v)
+        return self._times(self._given(t, x), v)
 
     def variance_rate(self, t: Time, x: Tensor) -> Tensor:
         """The diagonal of b b^T, of shape (paths, d)."""
-        given = self.given_diffusion(t, x)
+        given = self._given(t, x)
         return given**2 if given.ndim == 2 else (self._matrix(given) ** 2).sum(-1)
 
     def variance_along(self, t: Time, x: Tensor, direction: Tensor) -> Tensor:
         """The variance rate of the state's product with a direction (paths, d), as (paths,)."""
-        given = self.given_diffusion(t, x)
+        given = self._given(t, x)
         loads = given * direction if given.ndim == 2 else (direction[:, None] @ given)[:, 0]
         return (loads if self.mixing is None else loads @ self.mixing.to(x)).square().sum(1)
 
@@ -150,7 +172,7 @@ class SDE:
             )
         # Autograd was right where it was probed, but may miss a hidden slope elsewhere.
         method = differences if self.structure.hides_slopes else linearize
-        given, derivative = method(lambda y: self.given_diffusion(t, y), x)
+        given, derivative = method(lambda y: self._given(t, y), x)
         if self.structure.lipschitz:
             return given, derivative
 

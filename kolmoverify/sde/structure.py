@@ -27,6 +27,8 @@ class Structure:
 
     noise_dim = 0
     horizon = math.inf
+    time_rounding = 0.0
+    """By how much the end of a step may miss the date on which it is meant to fall."""
     reads_time = True
     diffusion_reads_time = True
     certain = frozenset({"general"})
@@ -63,6 +65,11 @@ class Structure:
     def quick_dates(self) -> tuple[float, ...]:
         """The dates from fewer samples, for a job that promises no accuracy."""
         return self.dates
+
+    @property
+    def may_jump(self) -> bool:
+        """False if the coefficients have no dates."""
+        return False
 
     @property
     def dates(self) -> tuple[float, ...]:

@@ -21,13 +21,13 @@ MOST_DATES = 4096  # a date a day for ten years
 MOST_HINTS = 512
 ENTRIES_AT_ONCE = 2**20
 COLUMNS = 64  # a result with more entries is summed down to this many
-FIRST_TIMES = {"at once": 1024, "in turn": 32}  # between which switches are looked for
 TIMES_PER_ROUND = 1024  # of a search, where that costs about as much as one time
+FEWEST_SPANS = 32  # in which switches are looked for
 
 _ROUNDINGS = frozenset({"floor", "ceil", "round", "trunc", "sign", "floor_divide", "floordiv"})
 _REMAINDERS = frozenset({"remainder", "fmod", "mod", "frac"})
 _DIFFERENCES = frozenset({"add", "sub", "rsub"})
-_EQUALITIES = frozenset({"eq", "ne", "isclose"})
+_EQUALITIES = frozenset({"eq", "ne", "isclose", "allclose", "equal", "isin"})
 _TAKES_ONLY_FORM = frozenset({"to", "type_as", "expand_as", "view_as"})  # of its second argument
 
 
@@ -45,6 +45,12 @@ class TimeSeries:
     @property
     def way(self) -> str:
         return "in turn" if len(self._ways) == 1 else "at once"
+
+    @property
+    def times_per_round(self) -> int:
+        if self.way == "in turn":
+            return 1
+        return min(TIMES_PER_ROUND, ENTRIES_AT_ONCE // self.entries)
 
     def values(self, times: np.ndarray) -> np.ndarray:
         """Of shape (times, columns). What is not finite counts as 0."""
@@ -65,7 +71,7 @@ class TimeSeries:
 
         The parts hold equally many floats, so a search ends after 64 halvings, also at zero.
         """
-        parts = max(2, TIMES_PER_ROUND // len(left)) if self.way == "at once" else 2
+        parts = max(2, self.times_per_round // len(left))
         first, last = _rank(left), _rank(right)
         whole, rest = np.divmod((last - first).view(np.uint64), np.uint64(parts))
         k = np.arange(parts + 1, dtype=np.uint64)
@@ -119,7 +125,7 @@ def find_switches(series: TimeSeries, t0: float, T: float) -> tuple[np.ndarray |
     reads x. The centre of a narrow bump is one.
     """
     series.values(np.array([t0]))  # which settles the way
-    times = np.linspace(t0, before(np.array(T)), FIRST_TIMES[series.way] + 1)
+    times = np.linspace(t0, before(np.array(T)), max(FEWEST_SPANS, series.times_per_round) + 1)
     switches, hints = series.switches(times).T
     found = _changes(series, 1, times, hints, MOST_HINTS)
     found = np.empty(0) if found is None else found
@@ -168,16 +174,24 @@ class _Watcher(TorchFunctionMode):
         for sources in (self._from_t, self._from_x):
             if any(id(tensor) in sources for tensor in read):
                 sources.update({id(tensor): tensor for tensor in made})
+        ids = {id(tensor) for tensor in read}
+        if name in _EQUALITIES and ids & self._from_t.keys() and not ids & self._from_x.keys():
+            left = args[0][..., None] if name == "isin" and torch.is_tensor(args[0]) else args[0]
+            self._watch_order(left, args[1], result)
         if isinstance(result, Tensor) and id(result) in self._from_t:
             self._watch(name, args, result)
         return result
+
+    def _watch_order(self, left: Any, right: Any, result: Any) -> None:
+        """Two numbers are equal only while one passes the other."""
+        self.hints = self.hints + self._weighed(left > right)
+        if isinstance(result, bool):
+            self.switches = self.switches + self._weighed(torch.full_like(self.switches, result))
 
     def _watch(self, name: str, args: Any, result: Tensor) -> None:
         reads_x = id(result) in self._from_x
         if name in _DIFFERENCES and not reads_x:
             self.hints = self.hints + self._weighed(result > 0)
-        if name in _EQUALITIES and not reads_x:
-            self.hints = self.hints + self._weighed(args[0] > args[1])
         if name in _REMAINDERS:
             divisor = args[1] if len(args) > 1 else 1
             discrete = ((args[0] - result) / divisor).round()

@@ -55,7 +55,8 @@ class Stepper:
     ) -> None:
         self.sde = sde.in_calculus(scheme.calculus)
         self.scheme = on_tensors(scheme) if scheme.array == "numpy" else scheme
-        self._on_arrays = scheme if scheme.array == "numpy" and functional is None else None
+        in_chunks = scheme.array == "numpy" and functional is None and not sde.structure.may_jump
+        self._on_arrays = scheme if in_chunks else None
         self.inputs = ("dW", *scheme.needs)
         self.t0, self.runtime = t0, runtime
         self._functional = functional
@@ -83,10 +84,11 @@ class Stepper:
     def step(self, t: Tensor, h: Tensor, carry: Carry, increments: Increments) -> Carry:
         x, state, memory = carry
         noise = Noise.of({name: increments[name] for name in self.inputs}, h)
+        sde = self.sde.during_step(t, h)
         if self.scheme.init is None:
-            moved = self.scheme(self.sde, t, x, h, noise)
+            moved = self.scheme(sde, t, x, h, noise)
         else:
-            result = self.scheme(self.sde, t, x, h, noise, state)
+            result = self.scheme(sde, t, x, h, noise, state)
             if not (isinstance(result, tuple) and len(result) == 2):
                 raise InputError(f"{self.scheme.name} has init=, so it must return (x, state).")
             moved, state = result

@@ -70,8 +70,12 @@ def test_a_slope_that_no_probe_saw_is_kept(far_out):
     torch.testing.assert_close(sde.iterate(t, x, ones[:, None]), expected)
 
 
-def test_a_slope_that_autograd_is_seen_to_miss_is_refused():
-    sde = kv.SDE(lambda t, x: 0 * x, lambda t, x: x.sin() * x.detach().cos(), 1)
+@pytest.mark.parametrize(
+    "diffusion",
+    [lambda t, x: x.sin() * x.detach().cos(), lambda t, x: x.detach() if t > 0.5 else x],
+)
+def test_a_slope_that_autograd_is_seen_to_miss_is_refused(diffusion):
+    sde = kv.SDE(lambda t, x: 0 * x, diffusion, 1)
     with pytest.raises(kv.InputError, match="autograd cannot follow"):
         kv.simulate(sde, "heun", x0=1.0, T=1.0, steps=2, paths=2)
 
@@ -113,6 +117,7 @@ MIXING = {
     "the first row": lambda t, x: x[0] + 0 * x,
     "only far out": lambda t, x: (x.max() - 1e9).relu() - x,
     "only later": lambda t, x: t * x.roll(1, 0),
+    "in a later branch": lambda t, x: x.mean(0) - x if t > 0.5 else -x,
     "through NumPy": lambda t, x: through_numpy(lambda y: y / (1 + np.linalg.norm(y)), x),
     "by a branch": lambda t, x: x if (x > 0).all() else -x,
     "by their count": lambda t, x: x / len(x),
@@ -187,3 +192,24 @@ def test_derivatives_are_taken_in_any_mode_of_autograd(mode, scheme, compile):
     with mode():
         found = ends()
     torch.testing.assert_close(found, ends())
+
+
+def test_torchs_default_device_and_dtype_change_nothing():
+    def found():
+        sde = kv.SDE(
+            lambda t, x: x.flip(1) * (t >= 0.5),
+            lambda t, x: (1 + x.roll(1, 1) ** 2).sqrt(),
+            dim=2,
+            correlation=[[1, 0.5], [0.5, 1]],
+        )
+        setup = kv.Problem(sde, [1.0, 2.0]).setup()
+        setup.fitting("heun")
+        return setup.sde.structure.dates, setup.sde.structure.classes, setup.x0.device
+
+    torch.set_default_dtype(torch.float16)
+    try:
+        with torch.device("meta"):
+            unusual = found()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert unusual == found() == ((0.5,), {"general"}, torch.device("cpu"))

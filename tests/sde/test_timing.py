@@ -39,6 +39,7 @@ JUMPS = {
     "on a trend": (lambda t: math.exp(3 * t) + 0.01 * (float(t) >= 0.123), [0.123]),
     "unseen at these states": (lambda t: 1 + 0 * (t >= 0.6), [0.6]),
     "an instant": (lambda t: t == 0.3, [0.3, after(0.3)]),
+    "one of some instants": (lambda t: torch.isin(t, KNOTS[2:]), [0.9, after(0.9)]),
     "in place": (written_in_place, [0.7]),
 }
 
@@ -123,3 +124,24 @@ def test_coefficients_that_do_not_read_t_are_not_scanned(monkeypatch):
     monkeypatch.delattr("kolmoverify.sde.preparing.scan_time")
     structure = kv.problems.heston().setup().sde.structure
     assert (structure.reads_time, structure.dates, structure.least_steps) == (False, (), 1)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("scheme", ["euler", "heun", "implicit-euler", "sra1", "platen"])
+def test_a_step_that_ends_on_a_date_does_not_see_beyond_it(scheme, compile):
+    sde = kv.SDE(lambda t, x: 1000.0 * ((t >= 0.3) & (t < 0.301)) + 0 * x, lambda t, x: 0 * x, 1)
+    end = kv.simulate(sde, scheme, x0=0.0, T=1.0, steps=10, paths=1, compile=compile)
+    assert float(end) == pytest.approx(1.0, rel=1e-6)
+
+
+def test_a_coordinate_that_tells_the_time_is_scanned_like_t():
+    def drift(t, x):
+        clock = x[:, 1]
+        return torch.stack([((clock >= 1.6) & (clock < 1.606)).to(x), 2 + 0 * clock], 1)
+
+    def diffusion(t, x):
+        return 0 * x
+
+    for steps in (3, 7, 10):
+        end = kv.simulate(kv.SDE(drift, diffusion, 2), x0=[0.0, 1.0], T=1.0, steps=steps, paths=1)
+        assert float(end[0, 0]) == pytest.approx(0.003, rel=1e-6)
