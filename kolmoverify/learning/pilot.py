@@ -42,6 +42,7 @@ WIDEST_UNSCALED = 1e30  # variances are squared again, and must stay far within 
 DRAWS_PER_TALLY = 2**12
 USUAL_SAMPLES = 5
 NOT_SEARCHED = Tails(
+    largest=0.0,
     tilt=None,
     centre=0.0,
     unweighed=0.0,

@@ -3,17 +3,39 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kolmoverify.multilevel.outcomes import SIZE_BAND, Outcomes, effective_count
+from kolmoverify.multilevel.tilts import Tilt
 
 MOST_LEADS, MOST_BANDS, MOST_AXES, MOST_HITS = 16, 3, 4, 1024
 FIRST_LENGTH = 4.0  # standard deviations, before any weights say how far out an outcome lies
 NOISE_DEVIATIONS, SPECTRUM_MARGIN = 3.0, 1.3
-SAME_PLACE = 1.0  # standard deviations between two leads
-POWERS = (1.0, 0.5, 0.25, 0.12, 0.06, 0.03, 0.0)
+FLAT_ENOUGH = 0.99  # a cosine: a point 6 deviations out is then less than 1 off
+SAME_RAY = 1.0  # standard deviations from a lead to the ray of another
+BANDS_PER_LEAD = 2
+POWERS = (1.0, 0.7, 0.5, 0.35, 0.25, 0.12, 0.06, 0.0)
 LEAST_EFFECTIVE, SHARE_OF_HITS = 10, 0.25
+
+
+def time_profile(outcomes: Outcomes, tilt: Tilt) -> tuple[float, ...]:
+    """How much the noise on each piece of time moves the end point, or () if all move it alike.
+
+    A day of high volatility, or a drift that forgets, puts the way to a rare outcome on a few
+    pieces. With this profile the first modes lead there again.
+    """
+    outcomes = outcomes[outcomes.is_plain | (outcomes.scale != 1)]
+    roots = torch.from_numpy(np.sqrt(np.diff(tilt.edges)))
+    normals = tilt.totals(outcomes.modes / outcomes.scale[:, None]) / roots[:, None]
+    signs = torch.where(outcomes.rises, 1.0, -1.0).to(normals)
+    slopes = torch.einsum("pkm,pd->kmd", normals, signs).flatten(1) / math.sqrt(len(signs))
+    axes, lengths, _ = torch.linalg.svd(slopes, full_matrices=False)
+    is_noise = lengths[0] < NOISE_DEVIATIONS * sum(map(math.sqrt, slopes.shape))
+    if is_noise or abs(axes[:, 0] @ roots) > FLAT_ENOUGH * roots.norm():
+        return ()
+    return tuple((axes[:, 0] / roots).tolist())
 
 
 def new_leads(discovered: Outcomes, usual: float, known: list[Tensor], m: int) -> list[Tensor]:
@@ -31,25 +53,42 @@ def new_leads(discovered: Outcomes, usual: float, known: list[Tensor], m: int) -
     return leads[: MOST_LEADS - len(known)]
 
 
-def refined(hits: Outcomes, m: int) -> Tensor:
-    """The mean of the modes, under the law in which each outcome counts by its part of the
-    variance. In many dimensions a few weights outweigh the rest, so they are flattened until enough
-    paths count, and the mean gets there over several rounds."""
-    logarithms = hits.weights.log() + 2 * hits.fine.abs().log()
-    logarithms = (logarithms - logarithms.max()).nan_to_num(nan=0.0)
-    count, modes = hits.modes.shape
-    wanted = min(max(LEAST_EFFECTIVE, modes), SHARE_OF_HITS * count)
-    flattened = ((power * logarithms).exp() for power in POWERS)
-    weights = next(each for each in flattened if effective_count(each) >= wanted)
-    return _denoised(weights @ hits.modes / weights.sum(), effective_count(weights), m)
+def refined(hits: Outcomes, m: int) -> list[Tensor]:
+    """Where these outcomes lie, for the sizes that add most to the variance. Outcomes of another
+    size or sign may lie somewhere else."""
+    leads = []
+    while len(hits.fine) and len(leads) < BANDS_PER_LEAD:
+        logarithms = hits.weights.log() + 2 * hits.fine.abs().log()
+        ratios = hits.fine / hits.fine[logarithms.argmax()]
+        is_alike = (ratios > 1 / SIZE_BAND) & (ratios < SIZE_BAND)
+        if not leads or is_alike.sum() >= LEAST_EFFECTIVE:
+            leads.append(_weighted_mean(hits.modes[is_alike], logarithms[is_alike], m))
+        hits = hits[~is_alike]
+    return leads
+
+
+def gap(point: Tensor, leads: list[Tensor]) -> float:
+    """From the point to the nearest ray through a lead, in standard deviations."""
+    along = max((float(point @ lead / lead.norm()) for lead in leads), default=0.0)
+    return math.sqrt(max(0.0, float(point @ point) - max(along, 0.0) ** 2))
 
 
 def distinct(leads: list[Tensor]) -> list[Tensor]:
     kept: list[Tensor] = []
     for lead in leads:
-        if all((lead - other).norm() > SAME_PLACE for other in kept):
+        if gap(lead, kept) > SAME_RAY and len(kept) < MOST_LEADS:
             kept.append(lead)
     return kept
+
+
+def _weighted_mean(modes: Tensor, logarithms: Tensor, m: int) -> Tensor:
+    """In many dimensions a few weights outweigh the rest, so they are flattened until enough paths
+    count. The mean then gets there over several rounds."""
+    logarithms = (logarithms - logarithms.max()).nan_to_num(0.0)
+    wanted = min(max(LEAST_EFFECTIVE, m), SHARE_OF_HITS * len(modes))
+    flattened = ((power * logarithms).exp() for power in POWERS)
+    weights = next(each for each in flattened if effective_count(each) >= wanted)
+    return _denoised(weights @ modes / weights.sum(), effective_count(weights), m)
 
 
 def _denoised(mean: Tensor, count: float, m: int) -> Tensor:

@@ -19,11 +19,13 @@ TAIL_SHARE = 1 / 3  # of the variance. A normal law has 2% there, and a call on 
 SIZE_BAND = 4.0  # outcomes within this factor of each other count as one size
 WEIGHED_BY = 4  # effective paths, that it takes to say how likely a size is
 UNDERSTATED = 1e3  # how far below the truth fewer of them can come out
+MOST_WATCHED = 32  # coordinates
 COMMON_QUANTILE = 0.98
 # The distance to an outcome falls by about as much again on all finer grids as from the coarse
 # grid to the fine one, and by up to half more. That fall is taken as 2 at most, or if unknown.
 EXTRAPOLATION, MOST_CLOSER = 1.5, 2.0
 MISJUDGED = 30.0  # a tilt that is fitted to a chance this far off is about 0.6 deviations off
+LEAST_PART = 0.1
 UNSTABLE_RATIO = 30.0  # between the states on two grids; a true tail moves both alike
 # The weights of paths about 5 and 9 standard deviations out.
 FAR_WEIGHT, FARTHEST_WEIGHT = math.exp(-12.5), math.exp(-40.5)
@@ -49,13 +51,14 @@ def effective_count(weights: Tensor) -> float:
 class Outcomes:
     """Each tensor has a row per path, on the CPU. `fine` and `coarse` are the payoffs less their
     centre, and 0 where the scheme was unstable. `chances` are the weights over the number of paths,
-    so they add up to probabilities."""
+    so they add up to probabilities. `rises` says which coordinates moved further up than usual."""
 
     fine: Tensor
     coarse: Tensor
     weights: Tensor
     chances: Tensor
     modes: Tensor
+    rises: Tensor
     component: Tensor
     scale: Tensor
     is_plain: Tensor
@@ -66,13 +69,14 @@ class Outcomes:
     ) -> tuple["Outcomes", float]:
         """Also returns the centre. Unless it is given, it is the median of the plain paths."""
         columns = zip(*map(_columns, blocks), strict=True)
-        fine, coarse, weights, modes, component = (torch.cat(each).cpu() for each in columns)
+        fine, coarse, weights, modes, moves, component = (torch.cat(each).cpu() for each in columns)
         is_plain = tilt.is_plain[component]
         if centre is None:
             centre = float(fine[is_plain].nanmedian().nan_to_num(0.0))
         fine, coarse = ((each - centre).nan_to_num(0.0) for each in (fine, coarse))
         chances, scale = weights / len(weights), tilt.scales[component]
-        return cls(fine, coarse, weights, chances, modes, component, scale, is_plain), centre
+        rises = moves > moves.nanmedian(0).values
+        return cls(fine, coarse, weights, chances, modes, rises, component, scale, is_plain), centre
 
     def __getitem__(self, rows: Tensor) -> "Outcomes":
         return replace(self, **{f.name: getattr(self, f.name)[rows] for f in fields(self)})
@@ -127,22 +131,39 @@ class Outcomes:
                 yield Unweighed(top, max(by_scale, UNDERSTATED * float(parts.sum())))
 
     def is_too_coarse(self, discovered: "Outcomes", tolerance: float) -> bool:
-        """Whether an outcome that matters would be far more likely on finer grids than on these.
+        """Whether an outcome that matters would have a far other chance on finer grids than these.
 
-        Few Euler steps put the tail of a product too far out. Its distance, in standard deviations,
-        is extrapolated from the two grids.
+        Few Euler steps put the upper tail of a product too far out, and the lower one too near. The
+        distance to the upper one, in standard deviations, is extrapolated from the two grids.
         """
         for sign, top in self._bands(discovered, tolerance):
             fine, coarse = (
                 float(self._parts(sign * f, top).sum()) for f in (self.fine, self.coarse)
             )
-            if 0 < fine < top * TAIL_CHANCE and coarse < fine:
+            if not 0 < fine < top * TAIL_CHANCE:
+                continue
+            if coarse > MISJUDGED * fine > MISJUDGED * tolerance:
+                return True
+            if coarse < fine:
                 distance = _distance(fine / top)
                 closer = _distance(coarse / top) - distance if coarse else MOST_CLOSER
                 limit = max(0.0, distance - EXTRAPOLATION * min(closer, MOST_CLOSER))
                 if top * math.exp(-(limit**2) / 2) > max(tolerance, MISJUDGED * fine):
                     return True
         return False
+
+    def levelled_sizes(self, tolerance: float) -> Tensor:
+        """The outcomes' sizes, raised where they are rare so that no band which may matter adds far
+        less to the mean than the largest part does. A tilt that is fitted to these serves them all,
+        though their chances change on finer grids."""
+        values = self.fine if self.fine.any() else self.coarse
+        sizes, floor = values.abs(), LEAST_PART * float(self.chances @ values.abs())
+        for sign, top in self._bands(self, tolerance):
+            in_band = (sign * values > top / SIZE_BAND) & (sign * values <= top)
+            part = float(self.chances[in_band] @ sizes[in_band])
+            if tolerance / MISJUDGED < part < floor:
+                sizes[in_band] *= floor / part
+        return sizes
 
     def _bands(self, discovered: "Outcomes", tolerance: float) -> Iterator[tuple[float, float]]:
         """The sign and the largest size of each group of outcomes that are about as large. Those
@@ -196,4 +217,5 @@ def _columns(samples: Samples) -> tuple[Tensor, ...]:
     is_stable = reach.amax(0) <= UNSTABLE_RATIO * (reach.amin(0) + usual)
     is_sound = is_stable & fine.isfinite() & coarse.isfinite()
     fine, coarse = (each.masked_fill(~is_sound, math.nan) for each in (fine, coarse))
-    return fine, coarse, samples.weights, samples.modes, samples.component
+    moves = (samples.ends[0] - samples.start[: len(fine)]).detach()[:, :MOST_WATCHED]
+    return fine, coarse, samples.weights, samples.modes, moves, samples.component

@@ -20,7 +20,7 @@ BIAS_LEVELS = 3
 LEAST_CONSTANT_PATHS = 2**22
 PAYOFFS_PER_KURTOSIS = 50  # the first term is cheap, and its variance is then known to a seventh
 STEPS_PER_PAYOFF = 4  # starting a path, reading its payoff and summing that take about as long
-RESOLVING_COST = 2**26  # per level, spent on learning its variance
+RESOLVING_COST = 2**26  # per level, spent on learning a variance that hardly matters
 # The most by which the payoff's variances on two grids differ on a stable level, and the same
 # where rare paths carry them.
 SPREAD_RATIO, RARE_SPREAD_RATIO = 4.0, 1e4
@@ -45,14 +45,13 @@ Wanted = dict[Term, int]
 class Planner:
     """The estimate sums the payoff on rung `coarsest` and the differences above it.
 
-    Outcomes up to the size `unweighed` were found, but their chance was not. Each term then takes
-    `least_paths`.
+    The search of the tails sets `least_paths` for each term, and the `largest` size of a sample.
     """
 
     def __init__(self, ladder: Ladder, rmse: float, *, single_level: bool = False) -> None:
         self.ladder, self.rungs = ladder, ladder.rungs
         self.allowed, self.single_level = rmse / math.sqrt(2), single_level
-        self.unweighed, self.least_paths = 0.0, 0
+        self.largest, self.least_paths = 0.0, 0
         self._planned: dict[Term, float] = {}
         self._planned_at = 0
         stepper = ladder.sampler.stepper
@@ -117,14 +116,13 @@ class Planner:
 
     @property
     def has_endless_variance(self) -> bool:
-        """Whether a few paths still carry a term's variance after all that was spent to learn it,
-        and it is too large to pass over. Outcomes that the search met may need more paths."""
-        beyond = SIZE_BAND * self.unweighed
+        """Whether a few paths carry a term's variance after millions have run, with outcomes far
+        above all that the search met. A bounded payoff cannot do that."""
         return any(
             not _is_resolved(sample)
+            and self._is_material(sample)
             and sample.count * self.cost(term) >= RESOLVING_COST
-            and (sample.count >= self.least_paths or sample.m4 > sample.m2 * beyond**2)
-            and sample.standard_error > MATERIAL * self.allowed
+            and sample.m4 > sample.m2 * (SIZE_BAND * self.largest) ** 2
             for term in self._variances
             for sample in [self.sample(term)]
         )
@@ -154,9 +152,11 @@ class Planner:
                 needed[term] = LEAST_CONSTANT_PATHS
         if self.ladder.paths_differ and not any(rung.fine.m2 > 0 for rung in self.rungs):
             needed[Term(len(self.rungs) - 1, coupled=True)] = LEAST_CONSTANT_PATHS
-        return self._shortfall(
-            {term: min(paths, RESOLVING_COST / self.cost(term)) for term, paths in needed.items()}
-        )
+        for term, paths in needed.items():
+            sample = self.sample(term)
+            if _is_resolved(sample) or not self._is_material(sample):
+                needed[term] = min(paths, RESOLVING_COST / self.cost(term))
+        return self._shortfall(needed)
 
     def for_bias(self) -> Wanted:
         """Paths that it takes to tell whether the bias is small, unless it is plainly not."""
@@ -181,6 +181,9 @@ class Planner:
             # paths than a finer one.
             least = max(least, self.sample(term).count / SURPLUS**2)
         return self._shortfall(needed)
+
+    def _is_material(self, sample: Moments) -> bool:
+        return sample.standard_error > MATERIAL * self.allowed
 
     def _bias_factors(self) -> dict[int, float]:
         """For each of the finest rungs, the bias left after the last as a multiple of its mean."""

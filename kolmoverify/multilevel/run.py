@@ -170,7 +170,7 @@ class Run:
             )
             self._settle()
         plain_share = 1.0 if tails.tilt is None else tails.tilt.plain_share
-        self.planner.unweighed = tails.unweighed
+        self.planner.largest = tails.largest / plain_share
         self.planner.least_paths = math.ceil(tails.least_paths / plain_share)
 
     def _tails_on(self, rung: Rung) -> Tails:

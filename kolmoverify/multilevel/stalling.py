@@ -17,7 +17,7 @@ from kolmoverify.simulation import Grid, Stepper, scalar
 KEPT_SHARE = 0.75  # of the drift. From there on, the level means are of the size of the bias
 PLAINLY = 5.0  # standard errors over the states
 MOST_TIMES = 4
-FAR_SMALLER = 2.0**-16
+FAR_SMALLER, LEAST_GAIN = 2.0**-16, 0.1  # such a step must be faster by this share
 
 
 def steps_that_keep_the_drift(
@@ -46,7 +46,10 @@ def _stalls(stepper: Stepper, t: float, x: Tensor, h: float) -> bool:
         return False
     # A scheme that reflects or absorbs holds the drift back on every step size, and means to.
     gain = (_mean_speed(stepper, t, x, FAR_SMALLER * h) - speed) * before.sign()
-    return bool((is_held_back & _plainly_positive(gain - (1 - KEPT_SHARE) * owed / 2)).any())
+    gains = _plainly_positive(gain - LEAST_GAIN * torch.minimum(owed, speed.abs()))
+    # On a state so large, a tamed move is lost to rounding on every step size too.
+    is_huge = torch.finfo(x.dtype).eps * x.abs().amax(0) > LEAST_GAIN
+    return bool((is_held_back & (gains | is_huge)).any())
 
 
 def _mean_speed(stepper: Stepper, t: float, x: Tensor, h: float) -> Tensor:

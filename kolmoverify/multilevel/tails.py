@@ -12,17 +12,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from kolmoverify.multilevel.leads import distinct, new_leads, refined
+from kolmoverify.multilevel.leads import distinct, gap, new_leads, refined, time_profile
 from kolmoverify.multilevel.levels import Level
 from kolmoverify.multilevel.outcomes import UNSEEN, Outcomes, effective_count
 from kolmoverify.multilevel.sampler import LevelSampler, Samples
 from kolmoverify.multilevel.tilts import Tilt
 from kolmoverify.multilevel.trial_tilts import COMPONENTS_PER_LEAD, VERY_WIDE, TrialTilts
 
-FIRST_PATHS, MOST_PATHS, MOST_MODES_HELD = 2048, 2**16, 2**23
+FIRST_PATHS, MOST_PATHS, MOST_MODES_HELD = 2048, 2**17, 2**23
 MANY_NOISES = 16  # beyond these, the first round has half the paths
 USUAL_QUANTILE = 0.99
 SETTLED_BY = 40  # effective paths in the tail
+SETTLED_WITHIN = 1.5  # standard deviations, that a lead moves across its ray
 # The shares of the plain law, the survey and the scaled paths in the first round. In later rounds
 # the leads take as much as these three together, and so does the best tilt so far.
 PLAIN, SURVEY, SCALED = 0.15, 0.35, 0.5
@@ -40,8 +41,8 @@ class Tails:
     """What the search found, with so many `paths`, of which `plain_paths` had the plain law.
 
     `tilt` makes the rare outcomes common, or is None if plain paths will do. Payoffs are weighted
-    about the `centre`. Outcomes up to the size `unweighed` were met but could not be weighed, and
-    call for `least_paths` plain ones.
+    about the `centre`, and the `largest` was that far from it. Outcomes up to the size `unweighed`
+    were met but could not be weighed, and call for `least_paths` plain ones.
 
     With `unbounded`, the payoff grew as fast as its outcomes got rare. With `too_coarse`, the
     level's grids misjudge how rare some are, and a finer level should be searched.
@@ -49,6 +50,7 @@ class Tails:
 
     tilt: Tilt | None
     centre: float
+    largest: float
     unweighed: float
     least_paths: int
     unbounded: bool
@@ -86,17 +88,20 @@ def search_tails(
     search = _Search(
         sampler, level, tolerance, stream, starts, usual_payoffs, min(first, most_paths)
     )
-    while not search.is_plain and search.can_double(most_paths):
-        leads, are_new = search.next_leads()
-        if search.is_settled and not are_new:
+    while not search.is_plain and search.can_go_on(most_paths):
+        if search.is_first_round:
+            search.align()
+        known = search.known_leads()
+        new = new_leads(search.discovered, search.usual, known, search.trials.noise_dim)
+        if search.is_settled and not new and not search.have_moved(known):
             break
-        search.follow(leads)
+        search.follow(known + new)
     return search.findings()
 
 
 class _Search:
-    """Rounds of paths, each as large as all before it. `outcomes` are those of the last round, and
-    `discovered` those of the scaled paths of all rounds."""
+    """Rounds of paths, each half as large as all before it. `outcomes` are those of the last round,
+    and `discovered` those of the scaled paths of all rounds."""
 
     def __init__(
         self,
@@ -110,17 +115,18 @@ class _Search:
     ) -> None:
         self.sampler, self.level, self.tolerance = sampler, level, tolerance
         self.stream, self.starts, self.usual_payoffs = stream, starts, usual_payoffs
-        self.trials = trials = TrialTilts(level.grids[-1], sampler.setup.sde.structure.noise_dim)
-        self.survey = trials.survey()
-        self.opening = Tilt.mixing(
-            [(PLAIN, trials.plain()), (SURVEY, self.survey), (SCALED, trials.scaled())]
-        )
-        self.paths, self.tilt, self.leads = range(paths), self.opening, 0
+        self._prepare(profile=())
+        self.paths, self.tilt = range(paths), self.opening
+        self.leads: list[Tensor] = []
         self.outcomes, self.centre = self._draw(centre=None)
         self.discovered = self.outcomes[self.outcomes.scale != 1]
         plain = self.outcomes.fine[self.outcomes.is_plain]
         self.usual, self.plain_paths = float(plain.abs().quantile(USUAL_QUANTILE)), len(plain)
         self._judge()
+
+    @property
+    def is_first_round(self) -> bool:
+        return self.paths.start == 0
 
     @property
     def is_plain(self) -> bool:
@@ -134,29 +140,43 @@ class _Search:
         sizes = self.outcomes.fine.abs()
         in_the_tail = effective_count(self.outcomes.tail_chances(sizes) * sizes)
         is_weighed = self.least_paths <= FIRST_PATHS and in_the_tail >= SETTLED_BY
-        return is_weighed and self.paths.start > 0
+        return is_weighed and not self.is_first_round
 
-    def can_double(self, most_paths: int) -> bool:
+    @property
+    def next_paths(self) -> range:
         spent = self.paths.stop
-        return 2 * spent <= most_paths and spent * self.trials.modes <= MOST_MODES_HELD
+        return range(spent, spent + max(len(self.paths), spent // 2))
 
-    def next_leads(self) -> tuple[list[Tensor], bool]:
-        """Each lead moves to the large outcomes of its own paths, or goes if they met none. Also
-        returns whether the scaled paths give new ones."""
+    def can_go_on(self, most_paths: int) -> bool:
+        paths = self.next_paths
+        return paths.stop <= most_paths and len(paths) * self.trials.modes <= MOST_MODES_HELD
+
+    def align(self) -> None:
+        """After the first round, turn the modes to the times at which the noise matters."""
+        if profile := time_profile(self.outcomes, self.tilt):
+            before = self.tilt
+            self._prepare(profile)
+            modes = self.opening.modes(before.totals(self.discovered.modes))
+            self.discovered = replace(self.discovered, modes=modes)
+
+    def known_leads(self) -> list[Tensor]:
+        """Each lead moves to the large outcomes of its own paths, or goes if they met none."""
         outcomes, m = self.outcomes, self.trials.noise_dim
         owner = (outcomes.component - len(self.opening.shares)) // COMPONENTS_PER_LEAD
         is_large = outcomes.fine.abs() > self.usual
-        groups = [outcomes[is_large & (owner == number)] for number in range(self.leads)]
-        known = distinct([refined(hits, m) for hits in groups if len(hits.fine)])
-        new = new_leads(self.discovered, self.usual, known, m)
-        return known + new, bool(new)
+        groups = [outcomes[is_large & (owner == number)] for number in range(len(self.leads))]
+        return distinct([lead for hits in groups for lead in refined(hits, m)])
+
+    def have_moved(self, leads: list[Tensor]) -> bool:
+        """Whether the tails need a lead that has left the rays on which paths last ran."""
+        return self.needs_a_tilt and any(gap(lead, self.leads) > SETTLED_WITHIN for lead in leads)
 
     def follow(self, leads: list[Tensor]) -> None:
         parts = [(1.0, self.opening), *((1 / len(leads), self.trials.towards(p)) for p in leads)]
-        if self.needs_a_tilt:
-            parts.append((1.0, self._fitted()))
-        self.tilt, self.leads = Tilt.mixing(parts), len(leads)
-        self.paths = range(self.paths.stop, 2 * self.paths.stop)
+        if self.needs_a_tilt and self.tilt.profile == self.opening.profile:
+            parts.append((1.0, self._fitted(self.tilt)))
+        self.tilt, self.leads = Tilt.mixing(parts), leads
+        self.paths = self.next_paths
         self.outcomes, _ = self._draw(self.centre)
         self.discovered += self.outcomes[self.outcomes.scale != 1]
         self.plain_paths += int(self.outcomes.is_plain.sum())
@@ -166,10 +186,13 @@ class _Search:
         tilt = None
         if self.needs_a_tilt:
             kept = [(KEPT_PLAIN, self.trials.plain()), (KEPT_SURVEY, self.survey)]
-            tilt = Tilt.mixing([*kept, (FITTED, self._fitted())]).merged()
+            last = [(1.0, self.trials.towards(lead)) for lead in self.known_leads()]
+            fitted = self._fitted(Tilt.mixing([(1.0, self.tilt), *last]))
+            tilt = Tilt.mixing([*kept, (FITTED, fitted)]).merged()
         return Tails(
             tilt=tilt,
             centre=self.centre,
+            largest=float((self.discovered + self.outcomes).fine.abs().max()),
             unweighed=self.unweighed,
             least_paths=math.ceil(min(self.least_paths, MOST_COUNTED)),
             unbounded=self.outcomes.is_unbounded(self.tolerance),
@@ -177,6 +200,14 @@ class _Search:
             paths=self.paths.stop,
             plain_paths=self.plain_paths,
             gain=1.0 if tilt is None else _gain(tilt, self.outcomes),
+        )
+
+    def _prepare(self, profile: tuple[float, ...]) -> None:
+        noise_dim = self.sampler.setup.sde.structure.noise_dim
+        self.trials = trials = TrialTilts(self.level.grids[-1], noise_dim, profile)
+        self.survey = trials.survey()
+        self.opening = Tilt.mixing(
+            [(PLAIN, trials.plain()), (SURVEY, self.survey), (SCALED, trials.scaled())]
         )
 
     def _draw(self, centre: float | None) -> tuple[Outcomes, float]:
@@ -194,20 +225,20 @@ class _Search:
         unweighed = list(self.outcomes.unweighed(self.discovered, self.tolerance))
         # A corner is far more likely than the scaled paths make it seem, so no outcome is passed
         # over before the leads to it have been followed.
-        if self.paths.start > 0:
+        if not self.is_first_round:
             unweighed = [each for each in unweighed if each.most > self.tolerance]
         self.unweighed = max((each.size for each in unweighed), default=0.0)
         self.least_paths = UNSEEN * self.unweighed / self.tolerance
         self.needs_a_tilt = self.outcomes.needs_a_tilt(self.tolerance)
 
-    def _fitted(self) -> Tilt:
-        """The last round's components, in the shares that give the least variance.
+    def _fitted(self, tilt: Tilt) -> Tilt:
+        """Its components, in the shares that would give the last round the least variance.
 
         The second moment is convex in the shares. At its minimum each component's slope is the
         same, so each share is multiplied by the root of its slope until they agree.
         """
-        tilt, outcomes = self.tilt.merged(), self.outcomes
-        sizes = torch.maximum(outcomes.fine.abs(), outcomes.coarse.abs())
+        tilt, outcomes = tilt.merged(), self.outcomes
+        sizes = outcomes.levelled_sizes(self.tolerance)
         counts = (outcomes.weights > 0) & (sizes > 0)
         log_ratios = tilt.log_ratios(outcomes.modes[counts])
         largest = log_ratios.amax(1)

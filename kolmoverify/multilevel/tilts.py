@@ -24,16 +24,20 @@ class Tilt:
     """A mixture of normal laws for the coarse shape of the Brownian path.
 
     Time is cut into pieces at `edges`. The increments over the pieces are written in an orthonormal
-    basis of cosines in time, which gives pieces * m independent standard normals: the modes. The
-    first m of them are the end point. With probability `shares[j]` the modes have the means
-    `means[j]` and the standard deviations `spreads[j]`, at least 1. The path within the pieces
-    keeps its law, so a weight depends on the modes alone, and is the same on every grid.
+    basis in time, which gives pieces * m independent standard normals: the modes. The basis is the
+    `profile`, with a number for each piece, times cosines. With a flat profile the first m modes
+    are the end point.
+
+    With probability `shares[j]` the modes have the means `means[j]` and the standard deviations
+    `spreads[j]`, at least 1. The path within the pieces keeps its law, so a weight depends on the
+    modes alone, and is the same on every grid.
 
     A component whose entry in `scales` is not 1 multiplies all the noise by it. No weight undoes
     that in many dimensions, so its paths only serve to discover outcomes, and have weight 0.
     """
 
     edges: tuple[float, ...]
+    profile: tuple[float, ...]
     shares: Tensor
     means: Tensor
     spreads: Tensor
@@ -47,7 +51,8 @@ class Tilt:
             torch.cat([getattr(part, name) for _, part in parts])
             for name in ("means", "spreads", "scales")
         ]
-        return cls(parts[0][1].edges, shares / shares.sum(), *columns)
+        first = parts[0][1]
+        return cls(first.edges, first.profile, shares / shares.sum(), *columns)
 
     @classmethod
     def from_header(cls, header: Mapping[str, Any]) -> "Tilt":
@@ -55,11 +60,12 @@ class Tilt:
             torch.tensor(header[name], dtype=torch.float64, device="cpu")
             for name in ("shares", "means", "spreads", "scales")
         ]
-        return cls(tuple(header["edges"]), *columns)
+        return cls(tuple(header["edges"]), tuple(header["profile"]), *columns)
 
     def header(self) -> dict[str, Any]:
         return {
             "edges": list(self.edges),
+            "profile": list(self.profile),
             "shares": self.shares.tolist(),
             "means": self.means.tolist(),
             "spreads": self.spreads.tolist(),
@@ -83,7 +89,7 @@ class Tilt:
         rows, places = rows.unique(dim=0, return_inverse=True)
         shares = torch.zeros_like(rows[:, 0]).index_add_(0, places, self.shares)
         means, spreads = rows[:, :-1].chunk(2, 1)
-        return Tilt(self.edges, shares, means, spreads, rows[:, -1])
+        return Tilt(self.edges, self.profile, shares, means, spreads, rows[:, -1])
 
     @property
     def is_plain(self) -> Tensor:
@@ -113,6 +119,11 @@ class Tilt:
         *_, basis, roots = self._on(totals)
         return (basis.T @ (totals / roots)).flatten(1)
 
+    def totals(self, modes: Tensor) -> Tensor:
+        """The inverse of `modes`."""
+        *_, basis, roots = self._on(modes)
+        return roots * (basis @ modes.unflatten(1, (len(roots), -1)))
+
     def log_ratios(self, modes: Tensor) -> Tensor:
         """The logarithm of each component's density over the plain one, (paths, components)."""
         _, means, spreads, scales, _, _ = self._on(modes)
@@ -138,5 +149,8 @@ class Tilt:
         roots = np.sqrt(np.diff(edges))[:, None]
         # The cosines run over the number of the piece, so that short pieces stay distinct.
         phases = np.pi * (np.arange(len(roots)) + 0.5) / len(roots)
-        basis, triangle = np.linalg.qr(roots * np.cos(np.outer(phases, np.arange(len(roots)))))
-        return torch.from_numpy(basis * np.sign(triangle.diagonal())), torch.from_numpy(roots)
+        cosines = np.cos(np.outer(phases, np.arange(len(roots))))
+        basis, triangle = np.linalg.qr(roots * np.array(self.profile)[:, None] * cosines)
+        return torch.from_numpy(basis * np.copysign(1, triangle.diagonal())), torch.from_numpy(
+            roots
+        )

@@ -1,6 +1,7 @@
 """The tilts that the search of the tails tries."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from kolmoverify.simulation import Grid
 
 MOST_PIECES, MOST_MODES = 8, 32  # each mode costs a few operations in every step
 MOST_NOISE_GROUPS = 128
+MOST_DATED_EDGES, SUDDEN = 4, 2.0  # a ratio of neighbouring steps
 # Each scale, with its share of the scaled paths. Among 400 paths, a scale s meets a half-space up
 # to 2.4 s standard deviations away. The smaller ones serve where a scheme cannot bear the largest.
 SCALES = {0.3: 0.1, 2.0: 0.2, 3.0: 0.3, 5.0: 0.4}
@@ -22,12 +24,12 @@ COMPONENTS_PER_LEAD = 1 + len(RAY_LENGTHS)
 
 
 class TrialTilts:
-    """For m noises, with pieces of time that hold about equally many steps of the grid."""
+    """For `noise_dim` noises, with pieces of time whose edges lie on the grid."""
 
-    def __init__(self, grid: Grid, noise_dim: int) -> None:
-        pieces = max(1, min(MOST_PIECES, MOST_MODES // noise_dim, len(grid)))
-        first_steps = np.arange(pieces) * len(grid) // pieces
-        self.edges = (*grid.times(first_steps).tolist(), grid.T)
+    def __init__(self, grid: Grid, noise_dim: int, profile: Sequence[float] = ()) -> None:
+        first_steps = _first_steps(grid, min(MOST_PIECES, MOST_MODES // noise_dim, len(grid)))
+        self.edges, pieces = (*grid.times(first_steps).tolist(), grid.T), len(first_steps)
+        self.profile = tuple(profile) or (1.0,) * pieces
         self.noise_dim, self.modes = noise_dim, pieces * noise_dim
 
     def plain(self) -> Tilt:
@@ -37,7 +39,7 @@ class TrialTilts:
         """All the noise at each of the `SCALES`. That looks in every direction at once."""
         means = self._filled(len(SCALES), 0.0)
         scales, shares = means.new_tensor(list(SCALES.items())).T
-        return Tilt(self.edges, shares, means, torch.ones_like(means), scales)
+        return Tilt(self.edges, self.profile, shares, means, torch.ones_like(means), scales)
 
     def survey(self) -> Tilt:
         """The usual ways to a rare outcome. With few noises, these reach any of them."""
@@ -68,7 +70,23 @@ class TrialTilts:
 
     def _shifted(self, means: Tensor) -> Tilt:
         ones = torch.ones_like(means[:, 0])
-        return Tilt(self.edges, ones / len(ones), means, torch.ones_like(means), ones)
+        return Tilt(self.edges, self.profile, ones / len(ones), means, torch.ones_like(means), ones)
 
     def _widened(self, spreads: Tensor) -> Tilt:
         return replace(self._shifted(torch.zeros_like(spreads)), spreads=spreads)
+
+
+def _first_steps(grid: Grid, pieces: int) -> np.ndarray:
+    """Of about so many pieces. A short span between two dates may carry much of the noise, and a
+    shift must be able to act on it alone. So dates are edges: all of a few, or else those at which
+    the steps change most. The pieces with the most steps are then halved."""
+    at_dates = grid.counts.cumsum()[:-1]
+    if len(at_dates) > MOST_DATED_EDGES:
+        changes = np.abs(np.diff(np.log(grid.sizes)))
+        largest = changes.argsort()[-MOST_DATED_EDGES:]
+        at_dates = at_dates[largest[changes[largest] > math.log(SUDDEN)]]
+    points = np.union1d(at_dates, [0, len(grid)])
+    while len(points) <= pieces:
+        longest = np.diff(points).argmax()
+        points = np.insert(points, longest + 1, (points[longest] + points[longest + 1]) // 2)
+    return points[:-1]
