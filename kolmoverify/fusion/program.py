@@ -55,6 +55,9 @@ class Scalar:
     def __add__(self, other: "Whole") -> "Scalar":
         return self if other == 0 else Scalar("add", (self, other))
 
+    def __sub__(self, other: "Whole") -> "Scalar":
+        return Scalar("sub", (self, other))
+
     def __mul__(self, other: "Whole") -> "Scalar":
         return self if other == 1 else Scalar("mul", (self, other))
 

@@ -1,5 +1,6 @@
 """Write a program's loops, branches and calls as LLVM code. Each machine adds its own entry."""
 
+import operator
 from collections.abc import Callable, Sequence
 
 from kolmoverify.fusion.expressions import Code
@@ -19,6 +20,13 @@ from kolmoverify.fusion.program import (
 )
 
 _COPY = "void @llvm.memcpy.p0.p0.i64"
+# Done here where both sides are known, so that the rounds of a loop are known too.
+_ARITHMETIC = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "udiv": operator.floordiv,
+}
 
 
 class ProgramWriter:
@@ -67,6 +75,8 @@ class ProgramWriter:
         if value.operation == "entry":
             address = self.code.emit(f"add i64 {left}, {self.code.emit(f'mul i64 {right}, 8')}")
             return self.code.emit(f"load i64, {self.in_memory(address)}")
+        if left.isdigit() and right.isdigit() and value.operation in _ARITHMETIC:
+            return str(_ARITHMETIC[value.operation](int(left), int(right)))
         return self.code.emit(f"{value.operation} i64 {left}, {right}")
 
     def _pointer(self, cells: Cells, row: Whole = 0) -> str:
@@ -107,8 +117,9 @@ class ProgramWriter:
         self._loop(repeat.counter, repeat.count, lambda: self.write(repeat.body))
 
     def _loop(self, counter: Scalar, count: Whole, write_body: Callable[[], None]) -> None:
-        if isinstance(count, int) and count <= self.unrolled:
-            for number in range(count):
+        rounds = self._scalar(count)
+        if rounds.isdigit() and int(rounds) <= self.unrolled:
+            for number in range(int(rounds)):
                 self._counters[counter] = str(number)
                 write_body()
             return
@@ -121,7 +132,7 @@ class ProgramWriter:
         write_body()
         code.enter(f"{loop}_back")
         code.do(f"%{loop}_next = add i64 {self._counters[counter]}, 1")
-        more = code.emit(f"icmp slt i64 %{loop}_next, {self._scalar(count)}")
+        more = code.emit(f"icmp slt i64 %{loop}_next, {rounds}")
         code.do(f"br i1 {more}, label %{loop}, label %{loop}_out", f"{loop}_out:")
 
     def _when(self, when: When) -> None:

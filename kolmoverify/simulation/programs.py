@@ -1,8 +1,8 @@
 """One program for a whole sweep: the noise, the joins and every compiled track, in one time loop.
 
     for each batch of steps:        # the fewest that use up whole groups of four normals
-        draw the batch's normals
         for each of its steps:
+            draw the groups that it is the first to need
             take that step on the finest grid
 
 To take a step on a grid is to advance its tracks, to join its increments onto the unfinished step
@@ -36,7 +36,7 @@ from kolmoverify.noise import GROUP, area, join, shape_of, sources_for
 from kolmoverify.noise.kernel import SCRATCH, draw_group, normals_routines
 from kolmoverify.simulation.timetable import NO_SLOT
 
-BATCH, PHASE = counter(0), counter(1)
+BATCH, PHASE, NEW_GROUP = map(counter, range(3))
 
 
 class GridOutline(NamedTuple):
@@ -112,18 +112,20 @@ class _Builder:
             for name, cells in normals.items()
         }
         step, steps = BATCH * self.batch_steps + PHASE, self._argument("steps")
-        each_step = When(step < steps, tuple(self._finest_step(drawn, step)))
+        each_step = When(step < steps, (*draws, *self._finest_step(drawn, step)))
         batches = (steps + (self.batch_steps - 1)) // self.batch_steps
-        loop = Repeat(BATCH, batches, (*draws, Repeat(PHASE, self.batch_steps, (each_step,))))
+        loop = Repeat(BATCH, batches, (Repeat(PHASE, self.batch_steps, (each_step,)),))
         body = (*self._transfers(Load, "from"), loop, *self._transfers(Save, "to"))
         program = Program(body, tuple(self.areas), len(self.arguments))
         return SweepProgram(
             program, tuple(self.helpers), tuple(self.arguments), tuple(self.columns)
         )
 
-    def _draw(self, source: str, cells: Cells) -> Repeat:
-        """The batch's normals of one source, each scaled for the size of its own step."""
-        group, groups, width = counter(1), cells.rows // GROUP, self._width(source)
+    def _draw(self, source: str, cells: Cells) -> When:
+        """Normals of one source, each scaled for the size of its own step."""
+        groups, width = cells.rows // GROUP, self._width(source)
+        drawn, needed = ((steps * width + (GROUP - 1)) // GROUP for steps in (PHASE, PHASE + 1))
+        group = drawn + NEW_GROUP
         first_group = self._argument(("first group", source)) + BATCH * groups
         names = ("first path", "high word", ("stream", source), "low key", "high key")
         steps = [BATCH * self.batch_steps + (group * GROUP + row) // width for row in range(GROUP)]
@@ -134,7 +136,7 @@ class _Builder:
             address=(first_group + group, *map(self._argument, names)),
             scales=[self._entry(("deviation", source), step) for step in steps],
         )
-        return Repeat(group, groups, calls)
+        return When(drawn < needed, (Repeat(NEW_GROUP, needed - drawn, calls),))
 
     def _finest_step(self, drawn: dict[str, Cells], step: Scalar) -> Iterator[Statement]:
         if "A" in self.outline.grids[0].needs:

@@ -153,7 +153,7 @@ class CompiledRoute:
         words |= {name: array.data_ptr() for name, array in arrays.items()}
         # An array that this launch has no use for is at the address 0.
         arguments = [words.get(name, 0) for name in self._program.arguments]
-        self._kernel(paths, arguments, self.work * max(GROUP, len(table.steps)))
+        self._kernel(paths, arguments, self.work * len(table.steps))
         return taken
 
     def _numbers(self, steps: range, paths: range) -> dict[Hashable, int]:

@@ -28,11 +28,15 @@ CPU_ROOM = Room(state_entries=2**18, chunk_entries=2**20, nodes=2.0**33)
 # A chunk, its coarser grids and the temporaries of drawing it take about a quarter of this.
 DEVICE_BYTES_PER_ENTRY, MOST_DEVICE_ENTRIES, DEVICE_NODES = 512, 2**27, 2.0**40
 MOST_CHUNK_STEPS = 2**12
+COPIES = 8  # of the least chunk of noise, in the temporaries of drawing and using it
 KEPT_CHUNK_STEPS = 32  # a kernel wants many steps per launch, and an eager step many paths per call
 
 
 def choose_route(course: Course, brownian: BrownianPaths, paths: int) -> Route:
     """Compiles the steps that these paths repay, however many ranks share them."""
+    width, itemsize = course.normals_per_step, brownian.normals.dtype.itemsize
+    what, least = f"a step with {width:,} numbers per path", LANES * GROUP * width * itemsize
+    memory.require(what, COPIES * least, course.runtime.device, "use fewer dimensions, or no areas")
     planned = [s.routine(course.grid(track), paths) for track, s in enumerate(course.steppers)]
     routines = {
         track: routine
@@ -101,12 +105,6 @@ def block_sizes(route: Route, like: torch.Tensor, paths: int) -> tuple[int, int]
     """The paths in a block, and the finest steps in a chunk, for a job of that many paths."""
     course, room = route.course, _room(like.device)
     width = max(course.normals_per_step, like.shape[1])
-    # The least chunk, and about as much again in each of a few temporaries.
-    what, least = (
-        f"a step with {width:,} numbers per path",
-        8 * LANES * GROUP * width * like.itemsize,
-    )
-    memory.require(what, least, like.device, "use fewer dimensions, or no areas")
     eager = [track for track in range(len(course.steppers)) if track not in route.compiled]
     if eager:
         loads = [course.steppers[track].workload(course.grid(track).longest) for track in eager]
