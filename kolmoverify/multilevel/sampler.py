@@ -187,7 +187,7 @@ class LevelSampler:
             weights = tilt.weights(modes, choice)[:count]
             modes, component = modes[:count], choice.component[:count]
             carries = [carry._replace(state=carry.state.inner) for carry in carries]
-        values = [self.value(carry)[:count] for carry in carries]
+        values = [self._quick_value(carry)[:count] for carry in carries]
         if twins == 2:
             values = [(a + b) / 2 for a, b in zip(values[::2], values[1::2], strict=True)]
         coarse = values[1] if len(values) == 2 else None
@@ -232,12 +232,15 @@ class LevelSampler:
         return tuple(np.setdiff1d(self._points_of_dates(grid), [0]).tolist())
 
     def value(self, carry: Carry) -> Tensor:
-        value, x = self._read(carry), carry.x.detach()
-        if x.is_cpu and x.sum().isfinite():  # on a GPU, asking would wait for the device
-            return value
-        # A payoff such as x > 1 would hide a path that blew up.
-        is_finite = x.isfinite().all(1).view(-1, *[1] * (value.ndim - 1))
+        """The payoff, or NaN where the path blew up: a payoff such as x > 1 would hide that."""
+        value = self._read(carry)
+        is_finite = carry.x.detach().isfinite().all(1).view(-1, *[1] * (value.ndim - 1))
         return value.masked_fill(~is_finite, torch.nan)
+
+    def _quick_value(self, carry: Carry) -> Tensor:
+        x = carry.x.detach()
+        is_all_finite = x.is_cpu and x.sum().isfinite()  # on a GPU, asking would wait for it
+        return self._read(carry) if is_all_finite else self.value(carry)
 
 
 def _rows(part: range, whole: range) -> slice:
