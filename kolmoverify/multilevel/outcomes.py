@@ -20,6 +20,7 @@ SIZE_BAND = 4.0  # outcomes within this factor of each other count as one size
 WEIGHED_BY = 4  # effective paths, that it takes to say how likely a size is
 UNDERSTATED = 1e3  # how far below the truth fewer of them can come out
 MOST_WATCHED = 32  # coordinates
+APART, TELLING_HITS = 1e4, 30
 COMMON_QUANTILE = 0.98
 # The distance to an outcome falls by about as much again on all finer grids as from the coarse
 # grid to the fine one, and by up to half more. That fall is taken as 2 at most, or if unknown.
@@ -33,10 +34,12 @@ STILL_GROWING = 0.1  # what the farthest paths add to the mean, over what the fa
 
 
 class Unweighed(NamedTuple):
-    """Outcomes up to this `size`, and the `most` that they seem to add to the mean."""
+    """Outcomes up to this `size`, and the `most` that they seem to add to the mean. With
+    `is_faint`, they stand apart from all smaller ones, and too few were met to show where."""
 
     size: float
     most: float
+    is_faint: bool
 
 
 def effective_count(weights: Tensor) -> float:
@@ -127,8 +130,11 @@ class Outcomes:
         for sign, top in self._bands(discovered, tolerance):
             parts = self._parts(sign * self.fine, top)
             if effective_count(parts) < WEIGHED_BY:
-                by_scale = top * discovered.chance_of(sign * discovered.agreed > top / SIZE_BAND)
-                yield Unweighed(top, max(by_scale, UNDERSTATED * float(parts.sum())))
+                found = sign * discovered.agreed
+                is_met = found > top / SIZE_BAND
+                most = max(top * discovered.chance_of(is_met), UNDERSTATED * float(parts.sum()))
+                stands_apart = not (found[~is_met] > top / APART).any()
+                yield Unweighed(top, most, stands_apart and int(is_met.sum()) < TELLING_HITS)
 
     def is_too_coarse(self, discovered: "Outcomes", tolerance: float) -> bool:
         """Whether an outcome that matters would have a far other chance on finer grids than these.
@@ -156,7 +162,7 @@ class Outcomes:
         """The outcomes' sizes, raised where they are rare so that no band which may matter adds far
         less to the mean than the largest part does. A tilt that is fitted to these serves them all,
         though their chances change on finer grids."""
-        values = self.fine if self.fine.any() else self.coarse
+        values = self.fine if self.fine[self.chances > 0].any() else self.coarse
         sizes, floor = values.abs(), LEAST_PART * float(self.chances @ values.abs())
         for sign, top in self._bands(self, tolerance):
             in_band = (sign * values > top / SIZE_BAND) & (sign * values <= top)

@@ -16,6 +16,7 @@ PILOT_PATHS, LEAST_PILOT_PATHS, PILOT_COST = 2048, 128, 2**20
 LEAST_FINEST_STEPS = 32  # on fewer, a few levels can agree by accident
 LEAST_SEARCH_STEPS = 16  # fewer Euler steps cannot reach the tails of a product
 SEARCH_REFINEMENT, MOST_SEARCH_STEPS = 4, 2**12
+SUSPECT_PATHS, MOST_SUSPECT_STEPS = 2**30, 2**9
 LEAST_CHECK_PATHS = 256
 MOST_UNSTABLE_STEPS = 2**16
 # Levels that a staggered grid contradicts are refined so often and so far, before the run gives up.
@@ -140,16 +141,17 @@ class Run:
         if not ladder.paths_differ:
             return
         number = self._first_stable(max(LEAST_SEARCH_STEPS, self._least_steps))
-        while (tails := self._tails_on(ladder.rungs[number])).too_coarse and not tails.unbounded:
-            finer = ladder.rungs[number].steps * SEARCH_REFINEMENT
-            if finer > MOST_SEARCH_STEPS:
+        tails = self._tails_on(ladder.rungs[number])
+        while _wants_finer_grids(tails, steps := ladder.rungs[number].steps):
+            if steps * SEARCH_REFINEMENT > MOST_SEARCH_STEPS:
                 raise self._refuted(
-                    f"a rare outcome is still far more likely on {ladder.rungs[number].steps:,} "
-                    "steps than on fewer: use a scheme that is more accurate in the tails"
+                    f"the chance of a rare outcome still changes much from level to level at "
+                    f"{steps:,} steps: use a scheme that is more accurate in the tails"
                 )
-            self._least_steps = max(self._least_steps, finer)
+            self._least_steps = max(self._least_steps, steps * SEARCH_REFINEMENT)
             self._settle()
-            number = self._first_stable(finer)
+            number = self._first_stable(self._least_steps)
+            tails = self._tails_on(ladder.rungs[number])
         if tails.unbounded:
             raise self._refuted(
                 "the payoff grows as fast as its outcomes get rare, out to 9 standard deviations "
@@ -349,6 +351,13 @@ class Run:
     def _refuted(self, reason: str) -> NotReached:
         self.is_refuted = True
         return NotReached(reason)
+
+
+def _wants_finer_grids(tails: Tails, steps: int) -> bool:
+    """A huge outcome that cannot be weighed may be the scheme's own, as when large noise takes a
+    coarse Euler step below zero."""
+    is_suspect = tails.least_paths > SUSPECT_PATHS and steps < MOST_SUSPECT_STEPS
+    return (tails.too_coarse or is_suspect) and not tails.unbounded
 
 
 def _pilot_paths(steps: int) -> int:

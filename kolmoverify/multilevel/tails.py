@@ -132,7 +132,7 @@ class _Search:
     def is_plain(self) -> bool:
         """Whether plain paths will meet all that matters, at about their usual cost."""
         spare = max(FIRST_PATHS, SPARE_SHARE * self.outcomes.variance / self.tolerance**2)
-        return not self.needs_a_tilt and self.least_paths <= spare
+        return not (self.needs_a_tilt or self.has_faint_trace) and self.least_paths <= spare
 
     @property
     def is_settled(self) -> bool:
@@ -140,7 +140,7 @@ class _Search:
         sizes = self.outcomes.fine.abs()
         in_the_tail = effective_count(self.outcomes.tail_chances(sizes) * sizes)
         is_weighed = self.least_paths <= FIRST_PATHS and in_the_tail >= SETTLED_BY
-        return is_weighed and not self.is_first_round
+        return is_weighed and not (self.is_first_round or self.has_faint_trace)
 
     @property
     def next_paths(self) -> range:
@@ -223,6 +223,7 @@ class _Search:
 
     def _judge(self) -> None:
         unweighed = list(self.outcomes.unweighed(self.discovered, self.tolerance))
+        self.has_faint_trace = any(each.is_faint for each in unweighed)
         # A corner is far more likely than the scaled paths make it seem, so no outcome is passed
         # over before the leads to it have been followed.
         if not self.is_first_round:
