@@ -24,11 +24,15 @@ STEPS, ENTRIES = 256, 2**21
 STUDY_STEPS, STUDY_PATHS = [16 * 2**level for level in range(7)], 16_384
 
 
+def untraceable_euler(sde, t, x, h, noise):
+    return x + sde.drift(float(t), x) * h + sde.diffuse(t, x, noise.dW)
+
+
 def workload_row(job: Workload, device: str) -> dict[str, object]:
     entries = ENTRIES * (1 if device == "cpu" else 16)
     runs = {"kolmoverify": functools.partial(job.simulate, entries // job.dim, STEPS, device)}
     runs["uncompiled"] = functools.partial(
-        job.simulate, entries // 8 // job.dim, STEPS, device, compile=False
+        job.simulate, entries // 8 // job.dim, STEPS, device, scheme=untraceable_euler
     )
     work = {"kolmoverify": entries * STEPS, "uncompiled": entries // 8 * STEPS}
     mean = runs["kolmoverify"]()
@@ -118,8 +122,8 @@ def main(device: str = "cpu") -> None:
     body = [
         f"## Euler, {STEPS} steps, warm",
         "Nanoseconds per path, step and coordinate. kolmoverify runs through `kv.simulate` with "
-        "its defaults, and `uncompiled` with `compile=False`. Each peer has the best of three "
-        "batch sizes.",
+        "its defaults, and `uncompiled` is a step that cannot be traced. Each peer has the best of "
+        "three batch sizes.",
         table([workload_row(job, device) for job in WORKLOADS]),
         "## First call in a new process",
         f"Seconds after the imports, for paths times d = 1,024 and {ENTRIES:,}.",

@@ -5,6 +5,7 @@ again and keeps about sqrt(steps) checkpoints, and then goes back through one se
 with autograd. The noise is drawn again from the seed.
 """
 
+import contextlib
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -91,20 +92,19 @@ class Replay:
     def _of_block(
         self, paths: range, x0: Tensor, tensors: Sequence[Tensor], weights: Tensor, segment: int
     ) -> list[Tensor]:
+        """The gradient in each path's start, and then those in the tensors."""
         start = starting_rows(x0, paths.start - self.paths.start, len(paths), len(paths))
-        stand_ins = _StandIns(tensors)
-        totals = [torch.zeros_like(tensor) for tensor in tensors]
-        points, places = np.unique([0, *self.points], return_inverse=True)
-        by_point = weights.new_zeros(len(paths), len(points), weights.shape[2])
-        by_point.index_add_(1, torch.from_numpy(places[1:]).to(weights.device), weights)
-        later_points, later_weights = tuple(points[1:].tolist()), by_point[:, 1:]
+        later_points, on_start, on_later = self._by_point(weights)
         course = Course([self.tracked], [self.grid], [later_points])
         route = choose_route(course, self._brownian(course, x0), len(self.paths))
-        checkpoints = self._checkpoints(paths, start, segment)
+        leaves, without_history = _without_history(tensors)
+        totals = [torch.zeros_like(tensor) for tensor in tensors]
         adjoints: list[Tensor] = []
-        for number, checkpoint in reversed(list(enumerate(checkpoints))):
-            steps = range(len(self.grid))[number * segment :][:segment]
-            with torch.enable_grad(), stand_ins:
+        for number, checkpoint in reversed(
+            list(enumerate(self._checkpoints(paths, start, segment)))
+        ):
+            table = course.timetable(range(len(self.grid))[number * segment :][:segment])
+            with torch.enable_grad(), without_history:
                 if number == 0:  # the first state may depend on x0 and on the tensors
                     sources = [start.detach().requires_grad_()]
                     carry = self.tracked.start(sources[0])
@@ -112,22 +112,27 @@ class Replay:
                     carry = trees.map_tensors(_as_variable, checkpoint)
                     sources = _real_tensors(carry)
                 block = Block(route, paths, carry.x, [carry], segment)
-                total = sources[0].sum() * 0
-                for done, states in block.follow(course.timetable(steps)).values():
-                    total = (
-                        total
-                        + (
-                            states.transpose(0, 1) * later_weights[:, done : done + len(states)]
-                        ).sum()
-                    )
-                for end, adjoint in zip(_real_tensors(block.carries[0]), adjoints, strict=False):
-                    total = total + (end * adjoint).sum()
-            found = torch.autograd.grad(
-                total, [*sources, *stand_ins.leaves.values()], materialize_grads=True
-            )
+                kept = block.follow(table).values()
+                # What the segment hands on, and the results in it, each with its weight.
+                weighted = list(zip(_real_tensors(block.carries[0]), adjoints, strict=False))
+                weighted += [(states, on_later[done:][: len(states)]) for done, states in kept]
+                total = sum(
+                    ((value * weight).sum() for value, weight in weighted), 0 * carry.x.sum()
+                )
+            found = torch.autograd.grad(total, [*sources, *leaves], materialize_grads=True)
             adjoints = list(found[: len(sources)])
-            totals = [sum_ + more for sum_, more in zip(totals, found[len(sources) :], strict=True)]
-        return [adjoints[0] + by_point[:, 0], *totals]
+            for so_far, gradient in zip(totals, found[len(sources) :], strict=True):
+                so_far += gradient
+        return [adjoints[0] + on_start, *totals]
+
+    def _by_point(self, weights: Tensor) -> tuple[Points, Tensor, Tensor]:
+        """The distinct points after the start, the weights on the start, and those on each."""
+        points, places = np.unique([0, *self.points], return_inverse=True)
+        summed = weights.new_zeros(len(points), len(weights), weights.shape[2])
+        summed.index_add_(
+            0, torch.from_numpy(places[1:]).to(weights.device), weights.transpose(0, 1)
+        )
+        return tuple(points[1:].tolist()), summed[0], summed[1:]
 
     def _checkpoints(self, paths: range, start: Tensor, segment: int) -> list[Carry]:
         """The carry before each segment, by the quickest route."""
@@ -145,6 +150,14 @@ class Replay:
 
     def _brownian(self, course: Course, like: Tensor) -> BrownianPaths:
         return BrownianPaths(Normals(self.seed, like.dtype, course.runtime), course.noise_dim)
+
+
+def _without_history(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Any]:
+    """Leaves for these tensors, and the context in which code reads those instead."""
+    if all(tensor.is_leaf for tensor in tensors):
+        return tensors, contextlib.nullcontext()  # which is twice as quick
+    stand_ins = _StandIns(tensors)
+    return list(stand_ins.leaves.values()), stand_ins
 
 
 def _as_variable(tensor: Tensor) -> Tensor:

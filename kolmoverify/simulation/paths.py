@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kolmoverify import arguments, memory, progress
+from kolmoverify import arguments, memory, progress, trees
 from kolmoverify.errors import BlowUpWarning, InputError
 from kolmoverify.noise import MAX_STEPS
 from kolmoverify.runtime import Runtime
@@ -62,10 +62,12 @@ def simulate(
     >>> simulate(gbm, "euler", x0=1.0, T=1.0, steps=4, paths=100, save_at=[0, 0.3, 1]).shape
     torch.Size([100, 3, 1])
     """
+    x0 = _as_one_tensor(x0) if differentiable else x0
     setup = Setup.of(sde, x0, T, t0, dtype, Runtime.of(device, compile), paths)
     job = _Job(setup, scheme, [steps], paths, seed, save_at, first_path)
     if differentiable:
-        states = with_gradients(lambda: job.run()[0], job.replay(), _attached(x0, setup.x0))
+        attached = x0.to(setup.x0).expand_as(setup.x0) if isinstance(x0, Tensor) else setup.x0
+        states = with_gradients(lambda: job.run()[0], job.replay(), attached)
     else:
         states = job.run()[0]
     _warn_of_blow_ups(states[None].detach())
@@ -213,11 +215,12 @@ def _checked_times(save_at: Any, uniform: Grid) -> np.ndarray:
     return np.where(on_grid | is_outside, uniform.t0 + uniform.elapsed(points), times)
 
 
-def _attached(given: Any, checked: Tensor) -> Tensor:
-    """The start as it was checked, still attached to any tensors that it was given as."""
-    if isinstance(given, list | tuple) and any(isinstance(entry, Tensor) for entry in given):
-        given = torch.stack([torch.as_tensor(entry).to(checked) for entry in given])
-    return given.to(checked).expand_as(checked) if isinstance(given, Tensor) else checked
+def _as_one_tensor(x0: Any) -> Any:
+    """A list such as [spot, 0.04] would lose the gradients of its entries when it is converted."""
+    if isinstance(x0, list | tuple) and (tensors := trees.tensors(x0)):
+        options: dict[str, Any] = {"dtype": torch.float64, "device": tensors[0].device}
+        return torch.stack([torch.as_tensor(_as_one_tensor(entry), **options) for entry in x0])
+    return x0
 
 
 def _empty(shape: tuple[int, ...], like: Tensor) -> Tensor:

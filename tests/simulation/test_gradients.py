@@ -46,6 +46,12 @@ def test_each_tensor_counts_once_and_none_is_missed(compile, seed):
     assert torch.cat([each.flatten() for each in found]).tolist() == pytest.approx(expected)
 
 
+def test_a_start_may_list_tensors():
+    spot, sde = number(2.0), kv.SDE(lambda t, x: x.flip(1), lambda t, x: 0 * x, 2)
+    kv.simulate(sde, x0=[spot, 0.0], T=1.0, steps=1, paths=1, differentiable=True).sum().backward()
+    assert spot.grad == 2
+
+
 def test_a_network_in_the_drift_gets_the_gradient_of_a_plain_loop(seed):
     torch.manual_seed(seed)
     network = torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
