@@ -1,69 +1,49 @@
 """Change each coefficient of each built-in scheme by 1%, one at a time, and audit the mutant.
 
 The coefficients are every number in a step's source, and the unwritten 1 before every term of a
-sum. A survivor is then run beside the original on shared paths: it is harmless if the two differ
-by no more than the claimed orders allow.
+sum. Each mutant is audited in four forms: as written, wrapped with a state that enters its steps,
+translated to NumPy, and tied to equations of 10, 30 or 100 dimensions.
+
+A refutation counts only if one step of the unchanged scheme, in the same form, has no defect on the
+same problem. A survivor is run beside the original on shared paths: it is harmless if the two
+differ by no more than the claimed orders allow.
 """
 
-import ast
-import copy
-import inspect
+import functools
 import sys
-from collections.abc import Iterator
+import time
 from dataclasses import replace
 
 import numpy as np
-from recording import table, write
+from mutating import FORMS, Mutant, mutants, unchanged
+from recording import Row, table, write
 
 import kolmoverify as kv
 from kolmoverify.auditing import Bench, Convergence
 from kolmoverify.auditing.battery import cases_for
+from kolmoverify.auditing.one_step import one_step_conditions
 from kolmoverify.auditing.pilot import ladder
 from kolmoverify.schemes import BUILT_IN
 
-HELPERS = {
-    "milstein-area": ["iterated_integrals"],
-    "milstein-derivative-free": ["iterated_integrals"],
-    "sra1": ["_drift_part"],
-    "sriw1": ["_drift_part"],
-}
+FALSE_ALARM = "FALSE ALARM"
 
 
-def is_sum(node: ast.AST) -> bool:
-    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub)
+def verdict(mutant: Mutant, form: str) -> str:
+    result = kv.audit(FORMS[form](mutant), notes=False, stop_early=True)
+    dim = mutant.dim if form == "tied" else 0
+    if result.diagnosis and has_defect(mutant.original, form, dim, result.diagnosis.problem):
+        return FALSE_ALARM
+    return str(result.verdict)
 
 
-def coefficients(function: ast.FunctionDef) -> Iterator[tuple[ast.BinOp, str]]:
-    for node in (node for statement in function.body for node in ast.walk(statement)):
-        if isinstance(node, ast.BinOp) and not isinstance(node.op, ast.Pow):
-            for side in ("left", "right"):
-                operand = getattr(node, side)
-                written = isinstance(operand, ast.Constant)
-                # A term such as 3 / 4 * move already has a written coefficient.
-                scaled = isinstance(operand, ast.BinOp) and any(
-                    isinstance(part, ast.Constant) for part in (operand.left, operand.right)
-                )
-                if written or (is_sum(node) and not is_sum(operand) and not scaled):
-                    yield node, side
-
-
-def mutants(scheme: kv.Scheme) -> Iterator[tuple[str, kv.Scheme]]:
-    module = inspect.getmodule(scheme.step)
-    source = inspect.getsource(module)
-    tree = ast.parse(source)
-    names = [scheme.step.__name__, *HELPERS.get(scheme.name, [])]
-    functions = [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef) and n.name in names]
-    for node, side in [place for function in functions for place in coefficients(function)]:
-        operand = getattr(node, side)
-        setattr(node, side, ast.BinOp(ast.Constant(1.01), ast.Mult(), copy.deepcopy(operand)))
-        namespace: dict = {}
-        exec(compile(ast.fix_missing_locations(tree), module.__file__, "exec"), namespace)
-        change = f"line {operand.lineno}: `{ast.unparse(node)}`"
-        setattr(node, side, operand)
-        if "theta" in (free := inspect.getclosurevars(scheme.step).nonlocals):
-            yield change, namespace["theta_method"](free["theta"], scheme.name)
-        else:
-            yield change, namespace[scheme.step.__name__]
+@functools.cache
+def has_defect(original: kv.Scheme, form: str, dim: int, problem: str) -> bool:
+    scheme = FORMS[form](unchanged(original, dim))
+    case = next(case for case in cases_for(scheme, []) if case.problem.name == problem)
+    bench = Bench(case.problem, scheme)
+    classes = bench.setup.sde.structure.classes
+    read = one_step_conditions(bench)
+    return any(conditions.defects(scheme.order(kind, classes)) for kind, conditions in read.items())
 
 
 def harm(original: kv.Scheme, mutant: kv.Scheme) -> tuple[bool, str]:
@@ -86,34 +66,47 @@ def harm(original: kv.Scheme, mutant: kv.Scheme) -> tuple[bool, str]:
     return harmless, f"{min(slopes):.2f}" if slopes else "no change"
 
 
-if __name__ == "__main__":
-    counts, survivors = [], []
-    for name, scheme in BUILT_IN.items():
-        verdicts = []
-        for change, mutant in mutants(scheme):
-            verdicts.append(kv.audit(mutant, notes=False, stop_early=True).verdict)
-            if verdicts[-1] != "refuted":
-                harmless, slope = harm(scheme, mutant)
-                row = {"Scheme": name, "Change": change, "Verdict": verdicts[-1]}
-                survivors.append(
-                    row | {"Slope of the distance": slope, "Harmless": "yes" if harmless else "NO"}
-                )
-        counts.append(
-            {"Scheme": name, "Mutants": len(verdicts), "Refuted": verdicts.count("refuted")}
+def study(scheme: kv.Scheme) -> tuple[Row, list[Row]]:
+    """The counts of refuted mutants, and a row for each that survives in some form."""
+    verdicts, survivors = [], []
+    for mutant in mutants(scheme):
+        verdicts.append({form: verdict(mutant, form) for form in FORMS})
+        if set(verdicts[-1].values()) != {"refuted"}:
+            harmless, slope = harm(scheme, mutant.in_torch())
+            row = {"Scheme": scheme.name, "Change": mutant.change, **verdicts[-1]}
+            survivors.append(
+                row | {"Slope of the distance": slope, "Harmless": "yes" if harmless else "NO"}
+            )
+        print(
+            f"{time.process_time():.0f} s",
+            scheme.name,
+            mutant.change,
+            verdicts[-1],
+            file=sys.stderr,
         )
-        print(counts[-1], file=sys.stderr)
+    refuted = {form: [each[form] for each in verdicts].count("refuted") for form in FORMS}
+    return {"Scheme": scheme.name, "Mutants": len(verdicts), **refuted}, survivors
+
+
+def record(counts: list[Row], survivors: list[Row]) -> None:
     total = {"Scheme": "all"} | {
-        key: sum(row[key] for row in counts) for key in ("Mutants", "Refuted")
+        key: sum(row[key] for row in counts) for key in ("Mutants", *FORMS)
     }
     body = [
         __doc__.partition("\n\n")[2].strip(),
+        "## Refuted, in each form",
         table([*counts, total]),
         "## Survivors",
         table(survivors),
     ]
-    write(
-        "audits/mutation.md",
-        "Mutants of the built-in schemes",
-        "python studies/audit_mutants.py",
-        body,
-    )
+    command = " ".join(["python studies/audit_mutants.py", *sys.argv[1:]])
+    write("audits/mutation.md", "Mutants of the built-in schemes", command, body)
+
+
+if __name__ == "__main__":
+    counts, survivors = [], []
+    for name in sys.argv[1:] or BUILT_IN:
+        count, survived = study(BUILT_IN[name])
+        counts.append(count)
+        survivors += survived
+        record(counts, survivors)  # so that a run which is cut short leaves its results

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kolmoverify import arguments, progress, schemes
-from kolmoverify.auditing import adoption, hygiene
+from kolmoverify.auditing import adoption, hygiene, transition
 from kolmoverify.auditing.battery import Case, as_problem, cases_for
 from kolmoverify.auditing.budget import Budget
 from kolmoverify.auditing.diagnosis import Diagnosis
@@ -124,6 +124,8 @@ def audit(
             findings = _cut_short(findings, f"The audit stopped at its first refutation. {GO_ON}")
         elif unread:
             findings = _cut_short(findings, f"{unread} problems were not reached. {budget.remedy}")
+        if not _refuted(trials) and budget.on_time():
+            findings += transition.findings(scheme, seed)
         findings.append(hygiene.independence({trial.name: trial.flaw for trial in trials}))
         findings += adoption.findings(scheme, trials, seed, budget, notes=notes)
         findings += equations(trials)

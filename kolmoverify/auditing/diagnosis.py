@@ -68,9 +68,11 @@ class Comparison:
         )
         required, measured = self.required[at], self.required[at] + self.excess[at]
         small = blur + slips.SAME * abs(self.excess[at])
-        return tuple(
-            0.0 if abs(value) <= small else float(value * unit) for value in (measured, required)
-        )
+
+        def shown(value: float) -> float:
+            return 0.0 if abs(value) <= small else float(value * unit)
+
+        return shown(measured), shown(required)
 
     def describe(self) -> str:
         (measured, required), at = self.values(), self.worst
@@ -107,7 +109,7 @@ def diagnose(problem: str, defects: Sequence[Condition]) -> Diagnosis:
 
 
 def _size(halves: int) -> str:
-    return {0: "1", 1: "sqrt(h)", 2: "h"}.get(halves, f"h^{halves / 2:g}")
+    return {1: "sqrt(h)", 2: "h"}.get(halves, f"h^{halves / 2:g}")
 
 
 def _defect(condition: Condition) -> Coefficient:
@@ -210,9 +212,11 @@ def _joint_moment(
     def along(coordinates: Sequence[int]) -> tuple[np.ndarray, Coefficient]:
         # At full length, so that two coordinates of many lose no precision.
         direction = mix[None] * np.isin(np.arange(d), coordinates) * (d / len(coordinates)) ** 0.5
-        return direction, reading.moment_defect(requirement, direction) or _defect(condition)
+        return direction, reading.moment_defect(
+            requirement, reading.rounding, direction
+        ) or _defect(condition)
 
-    culprits = fewest_failing(d, lambda chosen: along(chosen)[1].is_wrong[index, :, -1].any())
+    culprits = fewest_failing(d, lambda chosen: bool(along(chosen)[1].is_wrong[index, :, -1].any()))
     direction, defect = along(culprits)
     parts = reading.expansion.moment_parts(power, requirement.halves, direction)
     numbers = " and ".join(str(i + 1) for i in culprits[:SHOWN_COORDINATES])

@@ -8,7 +8,6 @@ For a scheme with state, they are read on a window of a few steps.
 import functools
 import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -31,8 +30,10 @@ SMALLEST_FAULT = 0.01
 """For "holds", a fault of this share of the required terms must have been visible."""
 
 # Times at which the step is read, and states at each. Other problems back up a regular one.
-REGULAR_SITES, OTHER_SITES, COSTLY_SITES = (3, 2), (6, 2), (2, 1)
-COSTLY = 2_000  # of one step of one path
+REGULAR_SITES, OTHER_SITES = (2, 2), (6, 2)
+# Modelled seconds of one level of one requirement. A costly one is read at fewer sites.
+REGULAR_SECONDS, OTHER_SECONDS = 4e-3, 5e-2
+COSTLY = 2e-5  # seconds of one step of one path, from which each site keeps one state
 SETTLING_ROOT, SETTLED = 2.0**-16, 1e-6
 
 
@@ -62,13 +63,10 @@ class Examination:
     def _prepare(self, bench: Bench, generator: np.random.Generator) -> None:
         setup, is_regular = bench.setup, bool(bench.problem.regular)
 
-        def sites(times: int, points: int) -> Iterator[Site]:
-            for t, x in visits(setup, times, points, generator, is_regular=is_regular):
-                if site := site_at(setup, t, x, generator):
-                    yield site
-
         times, points = REGULAR_SITES if is_regular else OTHER_SITES
-        found = list(sites(times, points))
+        dates = () if is_regular else setup.sde.structure.dates  # a smooth equation has none
+        stops = visits(setup, times, points, generator, is_regular=is_regular)
+        found = [site for t, x in stops if (site := site_at(setup, dates, t, x, generator))]
         if 2 * len(found) < times:
             self.obstacle = "the coefficients are not smooth where paths go"
             return
@@ -81,10 +79,9 @@ class Examination:
             return
         window = SHORT if runner.remembers else SINGLE
         self.steps, self.draws = window.steps, runner.draws
-        if runner.cost * window.steps > COSTLY or runner.draws:
-            times, points = COSTLY_SITES
-            spread = np.unique(np.linspace(0, len(found) - 1, times).round().astype(int))
-            found = [replace(found[i], x=found[i].x[-points:]) for i in spread]
+        self._seconds = REGULAR_SECONDS if is_regular else OTHER_SECONDS
+        if runner.seconds * window.steps > COSTLY or runner.draws:
+            found = [replace(site, x=site.x[-1:]) for site in found]
         # Every noise class has battery problems with one noise, and those show a kink cheaply.
         seeks_kinks = runner.noise_dim == 1 or not is_regular or bool(runner.scheme.models)
         for site in found:
@@ -100,7 +97,7 @@ class Examination:
     def _conditions(self, requirement: Requirement) -> list[Condition]:
         """One per site, up to the first that fails."""
         found = []
-        for reading, longer in self._readings:
+        for reading, longer in self._affordable(requirement):
             condition = Condition(requirement, reading, reading.defect(requirement))
             if longer and condition.defect and condition.status is not Status.ZERO:
                 condition = _confirmed(condition, longer)
@@ -108,6 +105,18 @@ class Examination:
             if condition.status is Status.DEFECT:
                 break
         return found
+
+    def _affordable(self, requirement: Requirement) -> list[tuple[Reading, Reading | None]]:
+        """Spread over the problem. A single one is from the middle, where units are large."""
+        if not self._readings:
+            return []
+        count = int(self._seconds / self._readings[0][0].seconds(requirement))
+        if requirement.kind == PATHWISE:  # few nodes, so at least an early and a late site
+            count = max(count, 2)
+        elif count < 2 or self.draws:
+            return [self._readings[len(self._readings) // 2]]
+        places = np.linspace(0, len(self._readings) - 1, min(count, len(self._readings)))
+        return [self._readings[round(place)] for place in places]
 
 
 def _require_finite(runner: Runner, site: Site, problem: str) -> None:
@@ -125,7 +134,7 @@ def _settled(runner: Runner, site: Site) -> Site:
     columns = Columns.of(runner.scheme.needs, runner.noise_dim)
     at_rest = Nodes(columns, np.zeros((1, len(columns))))
     jump = np.nan_to_num(runner.moves(site, at_rest, SETTLING_ROOT, (1,))[0, 0], posinf=0, neginf=0)
-    if not SETTLED < np.abs(jump).max() < 1:
+    if np.abs(jump).max() <= SETTLED:
         return site
     return replace(site, x=site.x + torch.from_numpy(jump * site.space_unit))
 

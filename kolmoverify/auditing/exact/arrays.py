@@ -31,13 +31,13 @@ MOST_BITS = 15
 @functools.cache
 def least_bits(columns: Columns) -> int:
     """Of the smallest array of degree 3. An array of k bits has 2^k nodes, mirror images apart."""
-    return math.ceil(math.log2(max(1, np.count_nonzero(~columns.is_area))))
+    return math.ceil(math.log2(max(1, int((~columns.is_area).sum()))))
 
 
 @functools.cache
 def exact_bits(columns: Columns, degree: int, most: int = MOST_BITS) -> int | None:
     """Of the smallest array that makes the rule exact, or None if that has over `most`."""
-    areas = np.count_nonzero(columns.is_area)
+    areas = int(columns.is_area.sum())
     bits = least_bits(columns)
     if degree <= 3:
         return bits
@@ -99,7 +99,8 @@ def _masks(count: int, bits: int) -> tuple[np.ndarray, bool]:
 def _array(columns: Columns, bits: int, generator: np.random.Generator) -> Part:
     is_area = columns.is_area
     masks = np.empty(len(columns), int)
-    masks[~is_area] = generator.permutation(_masks(np.count_nonzero(~is_area), bits)[0])
+    count = np.count_nonzero(~is_area)
+    masks[~is_area] = generator.permutation(np.resize(_masks(min(count, 2**bits), bits)[0], count))
     masks[is_area] = generator.permutation(np.count_nonzero(is_area)) % 2**bits
     signs = generator.choice([-1.0, 1.0], (1, len(columns)))
     for bit in range(bits):

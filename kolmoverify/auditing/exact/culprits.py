@@ -14,7 +14,7 @@ def fewest_failing(count: int, fails: Callable[[Sequence[int]], bool]) -> list[i
     kept: list[int] = []
     while count and len(kept) < MOST_CULPRITS and not (kept and fails(kept)):
         count = bisect.bisect_left(
-            range(count - 1), True, key=lambda last: bool(fails([*range(last + 1), *kept]))
+            range(count - 1), True, key=lambda last: fails([*range(last + 1), *kept])
         )
         kept.insert(0, count)
     return kept

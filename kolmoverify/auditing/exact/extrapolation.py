@@ -8,10 +8,8 @@ from enum import Enum
 
 import numpy as np
 
-WINDOW = 6  # levels that give one estimate
-SHORTER_WINDOWS = (5, 4)
-"""They stop before rounding swamps a high power. Their error bounds are less sure, so they may
-show a zero but never a defect."""
+ORDERS = range(1, 6)
+"""The further powers of sqrt(h) that are eliminated. An estimate needs one level more."""
 RESOLUTION = 2e-4
 """A coefficient counts as zero once it is known to be below this, in units of one step's move."""
 HARMLESS = 2e-6  # of the right term: constants in single precision err by less
@@ -96,25 +94,25 @@ class Series:
     def coefficient(self, power: int, *, leading: bool = True) -> Coefficient:
         """Of sqrt(h)^power. If it is `leading`, the lower powers are taken to vanish."""
         eliminated = range(0) if leading else range(-power, 0)
-        first, least = self.levels.start, max(len(self.levels), len(eliminated) + WINDOW + 1)
+        first, least = self.levels.start, max(len(self.levels), len(eliminated) + len(ORDERS) + 2)
         levels = range(first, first + least)
         found = self._extrapolate(levels, power, eliminated)
         if not leading or found.bound <= HARMLESS:
             return found
         if found.status is not Status.ZERO:
             roots = roots_at(range(first, DEEPEST + 1))
-            useful = np.count_nonzero(self.rounding(roots) / roots**power <= USEFUL)
+            useful = int((self.rounding(roots) / roots**power <= USEFUL).sum())
             levels = range(first, first + max(least, useful))
             found = self._extrapolate(levels, power, eliminated)
         if found.status is Status.DEFECT:
             return found
-        shorter = [self._extrapolate(levels, power, eliminated, each) for each in SHORTER_WINDOWS]
+        shorter = [self._extrapolate(levels, power, eliminated, each) for each in _fewer(power)]
         zeros = [each for each in shorter if each.status is Status.ZERO]
         return min([found, *zeros], key=lambda each: each.bound)
 
     @np.errstate(all="ignore")
     def _extrapolate(
-        self, levels: range, power: int, eliminated: range, window: int = WINDOW
+        self, levels: range, power: int, eliminated: range, orders: range = ORDERS
     ) -> Coefficient:
         """Richardson's tableau runs over each window of levels."""
         roots, values = roots_at(levels), self.values(levels)
@@ -123,13 +121,23 @@ class Series:
         for order in eliminated:
             limits = _eliminate(limits, order)
         column = limits
-        for order in range(1, window):
+        for order in orders:
             coarser, column = column[:-1], _eliminate(column, order)
         best, error = _best_window(column, _largest(column - coarser) / 4 + noise[-len(column) :])
         found = Coefficient(column[best].reshape(values.shape[1:]), error)
         if found.status is Status.DEFECT and not _is_settling(limits, noise[-len(limits) :]):
             return replace(found, error=found.size)
         return found
+
+
+def _fewer(power: int) -> list[range]:
+    """Eliminations that need fewer levels, and so stop before rounding swamps a high power. The
+    last two suit a series in whole powers of h, as symmetric inputs mostly give.
+
+    Their error bounds are less sure, so they may show a zero but never a defect.
+    """
+    next_even = 2 - power % 2
+    return [ORDERS[:-1], ORDERS[:-2], range(next_even, 7, 2), range(next_even, 9, 2)]
 
 
 def _best_window(column: np.ndarray, errors: np.ndarray) -> tuple[int, float]:

@@ -22,9 +22,9 @@ from kolmoverify.auditing.exact.sites import Site
 from kolmoverify.auditing.exact.taylor import Expansion, project
 from kolmoverify.auditing.exact.windows import Window
 
-LEVELS = {3: 11, 5: 7}  # by degree. Rounding swamps the higher terms sooner
+LEVELS = {3: 8, 5: 7}  # by degree. Rounding swamps the higher terms sooner
 MEAN_POWERS = range(1, 2)
-NORMAL_LIKE = ("dW", "three_point")  # inputs with the first five moments of the increment
+INCREMENTS = ("dW", "three_point", "two_point")  # the inputs that may drive a step
 
 
 def central_powers(degree: int) -> range:
@@ -42,18 +42,19 @@ class Moments:
         rule: Rule,
         degree: int,
         window: Window,
-        rounding: float,
         mixes: np.ndarray,
     ) -> None:
         self._runner, self._site, self._expansions = runner, site, expansions
         self._rule, self._degree, self._window, self._mixes = rule, degree, window, mixes
         self._levels = range(window.first_level, window.first_level + LEVELS[degree])
         # What all nodes round alike does not average out.
-        self._rounding = rounding * max(1.0, np.linalg.norm(rule.weights, axis=1).max())
+        self._gain = max(1.0, np.linalg.norm(rule.weights, axis=1).max())
         self._measured = by_level(self._measure)
         self._terms = functools.cache(self._term)
 
-    def defect(self, powers: range, halves: int, *, per_step: bool) -> tuple[Coefficient, bool]:
+    def defect(
+        self, powers: range, halves: int, rounding: float, *, per_step: bool
+    ) -> tuple[Coefficient, bool]:
         """The error of size h^(halves / 2), (powers, points, directions), and whether the rule's
         rows agree on it. It is what one warm step adds, or else the whole window's."""
         window, chosen = self._window, slice(powers.start - 1, powers.stop - 1)
@@ -70,19 +71,19 @@ class Moments:
             measured = np.einsum("e,le...->l...", shares, self._measured(levels)[:, :, :, chosen])
             return measured - polynomial(terms, levels)[:, None]
 
-        def rounding(roots: np.ndarray) -> np.ndarray | float:
+        def noise(roots: np.ndarray) -> np.ndarray | float:
             if powers == MEAN_POWERS:
-                return self._rounding
+                return self._gain * rounding
             # A central moment multiplies the rounding by the width of the move, at least.
-            return 2 * self._rounding * (self._width * roots + roots**2)
+            return 2 * self._gain * rounding * (self._width * roots + roots**2)
 
         def by_row(row: int) -> Coefficient:
-            series = Series(lambda levels: errors(levels)[:, row], rounding, self._levels)
+            series = Series(lambda levels: errors(levels)[:, row], noise, self._levels)
             return series.coefficient(halves)
 
         if self._rule.is_random:
             # Each sample has small errors of lower order, which must be eliminated too.
-            series = Series(errors, rounding, self._levels)
+            series = Series(errors, noise, self._levels)
             found, agree = averaged(series.coefficient(halves, leading=False)), True
         else:
             first, second = by_row(0), by_row(1)
@@ -121,22 +122,26 @@ class Moments:
                     project(moves, self._mixes), rule.weights[:, rows], self._degree
                 )
             moments = _centralised(np.asarray(raw))
-        if self._degree > 3:
-            moments[3] -= self._kurtosis_error * root**4
+        for power, error in self._errors_on_the_noise.items():
+            moments[power - 1] -= error * root**power
         return np.moveaxis(moments, 0, 2)
 
     @functools.cached_property
-    def _kurtosis_error(self) -> np.ndarray | float:
-        """The rule's error on (b dW)^4, which is all that a small array gets wrong on additive
-        noise. Taking it out leaves an exact rule as it is."""
+    def _errors_on_the_noise(self) -> dict[int, np.ndarray]:
+        """The rule's errors on even powers of b dW, which are all that a small array gets wrong
+        on additive noise. Taking them out leaves an exact rule as it is."""
         nodes, ends = self._rule.nodes, self._window.ends
-        name = next((name for name in NORMAL_LIKE if name in nodes.columns.names), None)
+        name = next((name for name in INCREMENTS if name in nodes.columns.names), None)
         if name is None:
-            return 0.0
+            return {}
         b = project(self._expansions[0].b, self._mixes)
-        shakes = np.tensordot(nodes.values_of(name).cumsum(0)[[end - 1 for end in ends]], b, 1)
-        exact = 3 * np.multiply.outer(ends, (b * b).sum(0)) ** 2
-        return _raw_moments(shakes, self._rule.weights, 4)[3] - exact[:, None]
+        increments = nodes.values_of(name).cumsum(0)[[end - 1 for end in ends]]
+        found = _raw_moments(np.tensordot(increments, b, 1), self._rule.weights, 4)
+        variance = np.multiply.outer(ends, (b * b).sum(0))[:, None]
+        errors = {2: found[1] - variance}
+        if self._degree > 3 and name != "two_point":  # whose fourth moment is not the normal's
+            errors[4] = found[3] - 3 * variance**2
+        return errors
 
 
 def _raw_moments(values: np.ndarray, weights: np.ndarray, highest: int) -> np.ndarray:

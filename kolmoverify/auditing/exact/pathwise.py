@@ -19,7 +19,7 @@ from kolmoverify.auditing.exact.sites import Site
 from kolmoverify.auditing.exact.taylor import Expansion
 from kolmoverify.noise import Increments, join
 
-LEVELS = 11
+LEVELS = 8
 
 
 class Pathwise:
@@ -34,10 +34,9 @@ class Pathwise:
         site: Site,
         expansions: tuple[Expansion, Expansion],
         nodes: Nodes,
-        rounding: float,
         first_level: int,
     ) -> None:
-        self.nodes, self._expansions, self._rounding = nodes, expansions, rounding
+        self.nodes, self._expansions = nodes, expansions
         self._levels = range(first_level, first_level + LEVELS)
         ends = (nodes.columns.steps,)
         self._moves = by_level(lambda root: runner.moves(site, nodes, root, ends)[0])
@@ -47,14 +46,14 @@ class Pathwise:
         """The true solution's term of size h^(halves / 2): (nodes, points, d)."""
         return self._terms(halves)[0]
 
-    def defect(self, halves: int, rows: slice = slice(None)) -> Coefficient:
+    def defect(self, halves: int, rounding: float, rows: slice = slice(None)) -> Coefficient:
         """The step's term of that size less the required one, on these rows of the nodes."""
         terms = [self.required(k)[rows] for k in range(halves + 1)]
 
         def errors(levels: range) -> np.ndarray:
             return _centred(self._moves(levels)[:, rows] - polynomial(terms, levels))
 
-        found = Series(errors, lambda roots: 2 * self._rounding, self._levels).coefficient(halves)
+        found = Series(errors, lambda roots: 2 * rounding, self._levels).coefficient(halves)
         blur, scale = self._terms(halves)[1], np.abs(_centred(terms[-1])).max((0, 1))
         return replace(found, error=found.error + blur, scale=scale * (scale > CLEAR * blur))
 

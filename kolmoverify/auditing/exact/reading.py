@@ -22,9 +22,10 @@ PATHWISE, MEAN, MOMENTS = "pathwise", "mean", "moments"
 SAMPLE_SIZE = 16
 SPACINGS = (2.0**-9, 2.0**-8)  # of the two expansions' differences
 MIXES = 2
-# Work is counted per level, as nodes times steps times the cost of a step.
-MOST_WORK, MOST_FURTHER_WORK = 2e8, 2e7
-SAMPLING_WORK, TIED_EFFORT = 2e5, 50  # a tied scheme has no small problems to fail on
+# Limits on the modelled seconds of one level, at one site.
+MOST_SECONDS, MOST_FURTHER_SECONDS = 3.0, 0.1  # of the first rule, and of any finer one
+SAMPLING_SECONDS, TIED_EFFORT = 2e-3, 50  # a tied scheme has no small problems to fail on
+MANY_NOISES, TINY_BITS = 16, 3
 SMALL_BITS = 8  # an array this small is not worth trying a smaller one first
 MOST_GRID_NODES = 50_000
 GROUPS, GROUP_SIZE = 32, 1024  # of samples, for a step that draws its own numbers
@@ -78,6 +79,10 @@ class Reading:
         self._moments = functools.cache(
             lambda rule, degree: self._moments_by(rule, degree, self.mixes)
         )
+        self._read_columns = Columns.of(runner.reads, runner.noise_dim, window.steps)
+        self._seconds_per_node = runner.seconds * window.steps * len(site.x)
+        size = (site.x.abs().numpy() / site.space_unit).max() + 1
+        self._least_rounding = float(np.finfo(float).eps * size / 2)
         self.defect = functools.cache(self._defect)
 
     def generator(self) -> np.random.Generator:
@@ -85,28 +90,37 @@ class Reading:
 
     def _defect(self, requirement: Requirement) -> Coefficient | None:
         """None if it would take too long."""
+        # More rounding than the least would spoil a zero by itself, but might pass for a defect.
+        found = self._defect_given(requirement, self._least_rounding)
+        if found is None or found.status is Status.ZERO:
+            return found
+        return self._defect_given(requirement, self.rounding)
+
+    def _defect_given(self, requirement: Requirement, rounding: float) -> Coefficient | None:
         if requirement.kind != PATHWISE:
-            return self.moment_defect(requirement)
+            return self.moment_defect(requirement, rounding)
         rows = slice(SAMPLE_SIZE, None) if requirement.is_offset else slice(SAMPLE_SIZE)
-        return self._pathwise.defect(requirement.halves, rows)
+        return self._pathwise.defect(requirement.halves, rounding, rows)
 
     def moment_defect(
-        self, requirement: Requirement, mixes: np.ndarray | None = None
+        self, requirement: Requirement, rounding: float, mixes: np.ndarray | None = None
     ) -> Coefficient | None:
         """(powers, points, directions), by finer and finer rules until their rows agree."""
         degree, found = requirement.degree, None
         powers = MEAN_POWERS if requirement.kind == MEAN else central_powers(degree)
-        for rule in self._rules(degree):
+        for rule, may_refute in self._rules(degree):
             moments = (
                 self._moments(rule, degree)
                 if mixes is None
                 else self._moments_by(rule, degree, mixes)
             )
-            found, agree = moments.defect(
-                powers, requirement.halves, per_step=not requirement.is_offset
-            )
-            if agree or found.status is not Status.UNCLEAR:
-                break
+            per_step = not requirement.is_offset
+            defect, agree = moments.defect(powers, requirement.halves, rounding, per_step=per_step)
+            if defect.status is Status.ZERO or (
+                may_refute and (agree or defect.status is Status.DEFECT)
+            ):
+                return defect
+            found = defect if may_refute else found
         return found
 
     @functools.cached_property
@@ -136,7 +150,7 @@ class Reading:
 
     def _compare(self, values: np.ndarray) -> Pathwise:
         nodes, first_level = self._nodes(values), self.window.first_level
-        return Pathwise(self.runner, self.site, self._expansions, nodes, self.rounding, first_level)
+        return Pathwise(self.runner, self.site, self._expansions, nodes, first_level)
 
     def _nodes(self, values: np.ndarray) -> Nodes:
         columns = replace(self.path_columns, steps=self.window.steps)
@@ -162,8 +176,7 @@ class Reading:
         differences = np.abs(np.diff(moves, 4, axis=0)[0]) / FOURTH_DIFFERENCE_GAIN
         # The median overlooks a node that crosses a threshold. Twice it is 1.3 standard deviations.
         measured = 2 * np.nan_to_num(np.median(differences, axis=0)).max()
-        size = (self.site.x.abs().numpy() / self.site.space_unit).max() + 1
-        return float(max(measured, np.finfo(float).eps * size / 2))
+        return max(float(measured), self._least_rounding)
 
     def _moments_by(self, rule: Rule, degree: int, mixes: np.ndarray) -> Moments:
         return Moments(
@@ -173,35 +186,45 @@ class Reading:
             rule,
             degree,
             self.window,
-            self.rounding,
             mixes,
         )
 
-    def _rules(self, degree: int) -> Iterator[Rule]:
-        """The cheapest first."""
-        columns = Columns.of(self.runner.reads, self.runner.noise_dim, self.window.steps)
-        per_node = self.runner.cost * self.window.steps * len(self.site.x)
+    def seconds(self, requirement: Requirement) -> float:
+        """Modelled, of one level."""
+        if requirement.kind == PATHWISE:
+            return SAMPLE_SIZE * self._seconds_per_node
+        return self._array_seconds(requirement.degree, self._first_bits(requirement.degree))
+
+    def _rules(self, degree: int) -> Iterator[tuple[Rule, bool]]:
+        """The cheapest first, each with whether a defect that it shows can be trusted."""
+        columns = self._read_columns
         if self.runner.draws:
-            work = SAMPLING_WORK * (TIED_EFFORT if self.runner.scheme.models else 1)
-            size = min(GROUP_SIZE, int(work / per_node / GROUPS))
+            seconds = SAMPLING_SECONDS * (TIED_EFFORT if self.runner.scheme.models else 1)
+            size = min(GROUP_SIZE, int(seconds / self._seconds_per_node / GROUPS))
             if size >= GROUPS:  # a smaller group's central moments are biased
-                yield random_rule(columns, size, self._seed)
+                yield random_rule(columns, size, self._seed), True
             return
-        least = arrays.least_bits(columns)
-        small = arrays.exact_bits(columns, degree, SMALL_BITS)
-        bits = least if small is None else small
-        if arrays.rule_size(columns, degree, bits) * per_node > MOST_WORK:
+        if degree == 3 and columns.noise_dim > MANY_NOISES:
+            # It is exact unless the step multiplies different noises. Then its two rows may err
+            # alike, but they cannot cancel a defect.
+            yield arrays.rule(columns, degree, TINY_BITS), False
+        first = self._first_bits(degree)
+        if self._array_seconds(degree, first) > MOST_SECONDS:
             return
-        yield arrays.rule(columns, degree, bits)
+        yield arrays.rule(columns, degree, first), True
         exact = arrays.exact_bits(columns, degree)
-        if (
-            exact not in (None, bits)
-            and arrays.rule_size(columns, degree, exact) * per_node <= MOST_FURTHER_WORK
-        ):
-            yield arrays.rule(columns, degree, exact)
+        if exact and exact > first and self._array_seconds(degree, exact) <= MOST_FURTHER_SECONDS:
+            yield arrays.rule(columns, degree, exact), True
         size = sparse_grids.rule_size(columns)
-        if size <= MOST_GRID_NODES and size * per_node <= MOST_FURTHER_WORK:
-            yield sparse_grids.rule(columns, dense=self._seeks_kinks)
+        if size <= MOST_GRID_NODES and size * self._seconds_per_node <= MOST_FURTHER_SECONDS:
+            yield sparse_grids.rule(columns, dense=self._seeks_kinks), True
+
+    def _first_bits(self, degree: int) -> int:
+        small = arrays.exact_bits(self._read_columns, degree, SMALL_BITS)
+        return arrays.least_bits(self._read_columns) if small is None else small
+
+    def _array_seconds(self, degree: int, bits: int) -> float:
+        return arrays.rule_size(self._read_columns, degree, bits) * self._seconds_per_node
 
 
 @functools.lru_cache(maxsize=2)

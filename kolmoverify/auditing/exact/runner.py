@@ -10,14 +10,14 @@ from kolmoverify import arguments
 from kolmoverify.auditing.exact import replay
 from kolmoverify.auditing.exact.nodes import Columns, Nodes, drawn, noise_at
 from kolmoverify.auditing.exact.sites import Site
-from kolmoverify.sde import SDE
 from kolmoverify.simulation import Stepper, scalar
 
-CHUNK = 2**22  # numbers in the diffusion matrices of one call
-LEAST_ROWS = 16
+CHUNK = 2**21  # numbers in the largest array of one call
 TRIAL_NODES, TRIAL_ROOT = 4, 2.0**-3
 SAME = 1e-12  # of one move
-PATH_BY_PATH_COST = 40_000  # of one step of a solver that Python calls once per path
+SECONDS_PER_NUMBER = 1e-8  # of an input or a coordinate, outside the step
+SECONDS_PER_LONE_STEP = 2e-4  # of a solver that takes one path at a time
+DEARER = 3.0  # than the compiler's prices, which are for float32 and plain arithmetic
 
 
 class Runner:
@@ -28,6 +28,14 @@ class Runner:
         self.noise_dim = self.sde.structure.noise_dim
         self._inputs = stepper.inputs
         self._generators: list[Any] = []
+        load, prices = stepper.workload(site.time_unit), stepper.compiler.prices
+        numbers = len(Columns.of(self._inputs, self.noise_dim)) + self.sde.dim
+        self._rows_per_call = CHUNK // max(load.widest, 2 * numbers)
+        per_path = load.eager_seconds(prices, paths=1) - load.eager_seconds(prices, paths=0)
+        self.seconds = DEARER * per_path + SECONDS_PER_NUMBER * numbers
+        """Of one step of one path, by a model that reads no clock."""
+        if self.scheme.path_by_path:
+            self.seconds = SECONDS_PER_LONE_STEP
         steps = 1 if self.scheme.init is None else longest
         columns = Columns.of(self._inputs, self.noise_dim, steps)
         trial = Nodes(columns, drawn(columns, TRIAL_NODES, np.random.default_rng(0)))
@@ -51,8 +59,6 @@ class Runner:
             values[..., : self.noise_dim] = 0
             if not _differ(first, ends(Nodes(columns, values.reshape(TRIAL_NODES, -1)))):
                 self.reads = self.scheme.needs
-        self.cost = self._cost(site, trial)
-        """Of one step of one path, in numbers that its inputs and the coefficients hold."""
 
     def moves(
         self, site: Site, nodes: Nodes, root: float, ends: Sequence[int], *, restart: bool = False
@@ -69,18 +75,18 @@ class Runner:
     ) -> Iterator[tuple[slice, np.ndarray]]:
         """The same, for a few rows of the nodes at a time."""
         points, d = site.x.shape
-        count = max(LEAST_ROWS, CHUNK // (d * self.noise_dim)) // points
+        count = max(1, self._rows_per_call // points)
         with replay.rewinding(self._generators):
             for start in range(0, len(nodes), count):
                 rows = slice(start, start + count)
                 part = nodes if len(nodes) <= count else nodes[rows]
-                visited = self._run(self.sde, site, part, site.time_unit * root**2, restart)
+                visited = self._run(site, part, site.time_unit * root**2, restart)
                 moved = np.stack([visited[end - 1].numpy() for end in ends])
                 moves = moved.reshape(len(ends), -1, points, d) - site.x.numpy()
                 yield rows, moves / site.space_unit
 
-    def _run(self, sde: SDE, site: Site, nodes: Nodes, h: float, restart: bool) -> list[Tensor]:
-        scheme, points = self.scheme, len(site.x)
+    def _run(self, site: Site, nodes: Nodes, h: float, restart: bool) -> list[Tensor]:
+        scheme, sde, points = self.scheme, self.sde, len(site.x)
         x, state, visited = site.x.repeat(len(nodes), 1), None, []
         for k, unit in enumerate(nodes.unit_steps):
             t = scalar(site.t + k * h)
@@ -97,27 +103,6 @@ class Runner:
             x = moved.detach()
             visited.append(x)
         return visited
-
-    def _cost(self, site: Site, trial: Nodes) -> int:
-        if self.scheme.path_by_path:
-            return PATH_BY_PATH_COST
-        sizes = []
-
-        def counted(coefficient: Any) -> Any:
-            def call(t: Tensor, x: Tensor) -> Tensor:
-                value = coefficient(t, x)
-                sizes.append(value.numel())
-                return value
-
-            return call
-
-        sde = self.sde.with_coefficients(
-            counted(self.sde.given_drift), counted(self.sde.given_diffusion)
-        )
-        self._run(sde, site, trial, site.time_unit * TRIAL_ROOT**2, restart=False)
-        steps = trial.columns.steps
-        evaluated = sum(sizes) / (len(trial) * len(site.x))
-        return int((evaluated + 2 * len(trial.columns)) / steps) + self.sde.dim
 
 
 def _differ(first: np.ndarray, second: np.ndarray) -> bool:

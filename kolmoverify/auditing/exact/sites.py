@@ -1,7 +1,7 @@
 """Where a step is read: times and states from all along a problem, each with its own units."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 from kolmoverify.sde import SDE
 from kolmoverify.simulation import Setup, scalar
 
-WALK_STEPS = 12
+WALK_STEPS = 8
 FAR_OUT = 2.0  # times the noise, on the last path of a regular problem
 # In units of time, and of one move. It is uneven, so that no fast wave passes for a slow one.
 STENCIL = np.array([-3.0, -2.17, -0.89, 0.0, 1.23, 2.05, 3.0]) / 16
@@ -40,12 +40,13 @@ def visits(
 ) -> Iterator[tuple[float, Tensor]]:
     """A drawn time in each of `count` equal parts of the problem, with the states of some paths.
 
-    The first and the last time lie in the outer quarter of their parts.
+    Of more than two, the first and the last lie in the outer quarter of their parts.
     """
     sde, span = setup.sde, setup.T - setup.t0
     within_part = generator.uniform(0.05, 0.95, count)
-    within_part[0] /= 4
-    within_part[-1] = 1 - within_part[-1] / 4
+    if count > 2:
+        within_part[0] /= 4
+        within_part[-1] = 1 - within_part[-1] / 4
     loudness = torch.ones(points, 1, dtype=torch.float64)
     if is_regular:
         loudness[-1] = FAR_OUT
@@ -77,10 +78,13 @@ def _walk(sde: SDE, t: Tensor, x: Tensor, h: float, dW: Tensor, *, is_regular: b
     return x.where(is_outside.any(1, keepdim=True), moved)
 
 
-def site_at(setup: Setup, t: float, x: Tensor, generator: np.random.Generator) -> Site | None:
-    """With the largest unit of time that suits, or None if the coefficients are rough here."""
+def site_at(
+    setup: Setup, dates: Sequence[float], t: float, x: Tensor, generator: np.random.Generator
+) -> Site | None:
+    """With the largest unit of time that suits and keeps clear of the dates, or None if the
+    coefficients are rough here."""
     sde = setup.sde
-    edges = np.array([setup.t0, *sde.structure.dates, setup.T])
+    edges = np.array([setup.t0, *dates, setup.T])
     after = np.clip(np.searchsorted(edges, t), 1, len(edges) - 1)
     # Steps reach less than half a unit ahead, and the stencil less than a quarter back.
     room = min(2 * (edges[after] - t), 4 * (t - edges[after - 1]), setup.T - setup.t0)

@@ -44,7 +44,7 @@ def in_terms(reading: Reading, halves: int, terms: Terms) -> Iterator[str]:
 def _foreign(reading: Reading, halves: int) -> str:
     runner = reading.runner
     if not runner.draws and set(runner.reads) <= {"dW", "H", "A"}:
-        return "Part of the step is no sum of iterated integrals, as when it takes |dW|."
+        return "Part of the step is no sum of the iterated integrals of that size."
     example = (
         ", such as an area drawn apart from it" if halves == 2 and runner.noise_dim > 1 else ""
     )
@@ -86,6 +86,8 @@ def _of_correction(reading: Reading, required: np.ndarray) -> Iterator[tuple[np.
 
 
 def in_mean(expansion: Expansion, halves: int, excess: np.ndarray, blur: Blur) -> Iterator[str]:
+    if halves == 0:
+        yield "The step moves x however small h is, as a clamp does."
     if halves == 2:
         yield _in_drift(expansion, excess, blur)
     if halves == 3:

@@ -39,7 +39,11 @@ def rule(columns: Columns, *, dense: bool) -> Rule:
 
 @functools.cache
 def gauss(law: str, size: int) -> list[tuple[float, float]]:
-    """(node, weight) pairs, from the recurrence of the law's orthogonal polynomials."""
+    """(node, weight) pairs, from the recurrence of the law's orthogonal polynomials.
+
+    A discrete law has its own outcomes, whatever the size.
+    """
+    size = _OUTCOMES.get(law, size)
     k = np.arange(1.0, size)
     squares = 3 * k**4 / (4 * k**2 - 1) if law == LOGISTIC else k
     nodes, vectors = eigh_tridiagonal(np.zeros(size), np.sqrt(squares))
@@ -55,7 +59,7 @@ def _rule(laws: tuple[str, ...], dense: bool) -> tuple[np.ndarray, np.ndarray]:
         grid = _sparse_grids([laws[i] for i in smooth])
         if dense:
             _refine_first_axis(grid, len(smooth))
-    cases = list(itertools.product(*(gauss(NORMAL, _OUTCOMES[laws[i]]) for i in discrete)))
+    cases = list(itertools.product(*(gauss(laws[i], _OUTCOMES[laws[i]]) for i in discrete)))
     values = np.empty((len(cases), len(grid), len(laws)))
     values[..., smooth] = list(grid)
     values[..., discrete] = np.array([[[node for node, _ in case]] for case in cases])

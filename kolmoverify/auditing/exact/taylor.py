@@ -20,6 +20,7 @@ from kolmoverify.sde import SDE
 from kolmoverify.simulation import scalar
 
 OFFSETS = np.array([-2.0, -1.0, 0.0, 1.0, 2.0])
+HIGHEST_WEAK = 2.0
 MOST_ENTRIES = 10**7  # of all L^j b_k at one state
 CHUNK = 2**20  # numbers that one call of a coefficient returns
 
@@ -32,7 +33,7 @@ def highest_orders(sde: SDE) -> dict[str, float]:
     classes, m = sde.structure.classes, sde.structure.noise_dim
     commutes = "commutative" in classes
     if "additive" in classes or "diagonal" in classes or sde.dim * m * m <= MOST_ENTRIES:
-        return {"strong": 1.5 if commutes else 1.0, "weak": 2.0}
+        return {"strong": 1.5 if commutes else 1.0, "weak": HIGHEST_WEAK}
     return {"strong": 1.0 if commutes else 0.5, "weak": 1.0}
 
 

@@ -47,7 +47,7 @@ def fit_terms(reading: Reading, halves: int) -> Terms:
         values = np.zeros((len(rule.nodes), len(columns)))
         values[:, active] = rule.nodes.values
         compared = reading.probed_with(values)
-        defect = compared.defect(halves)
+        defect = compared.defect(halves, reading.rounding)
         integrals = dict(_integrals(rule.nodes, noises, halves))
         # In a window, the larger integrals appear too, multiplied by the other steps' inputs.
         larger = range(1, halves) if reading.window.steps > 1 else ()
@@ -79,8 +79,10 @@ def fit_terms(reading: Reading, halves: int) -> Terms:
     wrong = [i for i, size in enumerate(sizes) if size > SIGNIFICANT * sizes.max()]
     if halves == 3:  # a slip in dW^3 spills into the terms of h dW, but less
         wrong.sort(key=lambda i: -round(sizes[i] / sizes.max(), 2))
-    by_name = (dict(zip(names, each, strict=True)) for each in (required, excess, blur))
-    return Terms(noises, *by_name, [names[i] for i in wrong], is_foreign)
+    required_of, excess_of, blur_of = (
+        dict(zip(names, each, strict=True)) for each in (required, excess, blur)
+    )
+    return Terms(noises, required_of, excess_of, blur_of, [names[i] for i in wrong], is_foreign)
 
 
 def _suspects(reading: Reading, halves: int) -> list[int]:
@@ -91,7 +93,7 @@ def _suspects(reading: Reading, halves: int) -> list[int]:
 
     def fails(noises: Sequence[int]) -> bool:
         compared = reading.probed_with(values * columns.within(noises))
-        return compared.defect(halves).status is Status.DEFECT
+        return compared.defect(halves, reading.rounding).status is Status.DEFECT
 
     return fewest_failing(columns.noise_dim, fails)
 
