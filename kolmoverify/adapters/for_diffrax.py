@@ -21,7 +21,7 @@ from kolmoverify.simulation import scalar
 
 # JAX takes a second to compile a step for each shape, so states and noises are padded with zeros
 # to a few sizes.
-BATCH_SIZES = (128, 1024)
+BATCH_SIZES = (128, 1024, 4096)
 LEAST_WIDTH = 4
 
 # The code states one order. The docstrings add the noise class, and orders for narrower classes.

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from kolmoverify.auditing import Sampler, sampler
+from kolmoverify.auditing.exact.windows import LONG, SHORT, SINGLE
 from kolmoverify.fusion import KINDS, LANES, Unsupported, kernel_for, trace
 from kolmoverify.fusion.program import Call, Cells, Load, Program, Save, Scalar, bits_of
 from kolmoverify.noise import Noise
@@ -22,7 +23,7 @@ from kolmoverify.schemes.milstein import iterated_integrals
 from kolmoverify.sde import SDE
 from kolmoverify.simulation import scalar
 
-SOLVED_STEPS = 16  # as many as the order conditions read together
+SOLVED_STEPS = {*SINGLE.ends, *SHORT.ends, *LONG.ends}  # those that the order conditions read
 
 
 @dataclass(frozen=True)
@@ -119,17 +120,19 @@ def _at_one_point(
         return eagerly
     addresses = value.ctypes.data, state.ctypes.data
 
-    def compiled(y: np.ndarray, t: float) -> np.ndarray:
+    # Its root finder asks for some points twice, and paths are solved again as they grow.
+    @functools.lru_cache(maxsize=2**16)
+    def compiled(t: float, *y: float) -> np.ndarray:
         state[:, 0] = y
         kernel(LANES, (*addresses, bits_of(t)), 1)
         return value[..., 0].copy()
 
-    return compiled
+    return lambda y, t: compiled(t, *y.tolist())
 
 
 def _two_step(name: str) -> Scheme:
     """It can be neither stepped nor batched. So the noise is kept, and each path is solved from
-    its start. Only the first SOLVED_STEPS steps and the last one give meaningful states."""
+    its start. Only the SOLVED_STEPS and the last step give meaningful states."""
 
     @functools.lru_cache(maxsize=1)
     def coefficients(sde: SDE, dtype: torch.dtype, device: torch.device) -> list[Any]:
@@ -143,7 +146,7 @@ def _two_step(name: str) -> Scheme:
         record.dW.append(noise.dW.numpy(force=True).copy())
         record.J.append(_integrals(noise, h, "stratonovich").numpy(force=True))
         is_last = t + 1.5 * h > sde.structure.horizon
-        if len(record.dW) > SOLVED_STEPS and not is_last:
+        if len(record.dW) not in SOLVED_STEPS and not is_last:
             return x, record
         times = record.t0 + float(h) * np.arange(len(record.dW) + 1)
         dW, J = np.stack(record.dW, axis=1), np.stack(record.J, axis=1)

@@ -45,7 +45,7 @@ def findings(
     if not notes:
         return
 
-    with_paths = [trial for trial in trials if trial.case.needs_paths] or [trials[0]]
+    with_paths = [trial for trial in trials if trial.case.wants_paths] or [trials[0]]
     typical = next((trial for trial in with_paths if trial.case.is_own), with_paths[0])
     planned: list[Callable[[], Finding]] = []
     if multiplicative and not scheme.positive:

@@ -153,7 +153,7 @@ def _read_one_step(
         _check_covered(trial)
         is_refuted = _refuted([trial])
         budget.reached(AFTER_ONE_STEP * len(trials) / len(cases))
-        if (stop_early and is_refuted) or not budget.on_time():
+        if (stop_early and is_refuted) or not budget.allows_another_lap():
             break
     return trials
 
@@ -161,7 +161,7 @@ def _read_one_step(
 def _run_whole_paths(trials: Sequence[Trial], *, stop_early: bool) -> None:
     """Give each claim the next look that the policy asks for, in rounds, so that no one problem
     takes the whole budget."""
-    waiting = _judged(sorted(trials, key=lambda trial: not trial.case.needs_paths))
+    waiting = _judged(sorted(trials, key=lambda trial: not trial.case.wants_paths))
     settled = {(each.kind, each.trial.case.group) for each in _refuted(trials)}
     has_advanced = True
     while has_advanced:
@@ -178,7 +178,7 @@ def _run_whole_paths(trials: Sequence[Trial], *, stop_early: bool) -> None:
 
 def _glance_at_the_usual_problems(trials: Sequence[Trial]) -> None:
     """Their slopes are reported even where they decide nothing."""
-    for trial in (trial for trial in trials if trial.case.needs_paths):
+    for trial in (trial for trial in trials if trial.case.wants_paths):
         for inquiry in trial.inquiries.values():
             inquiry.glance()
 

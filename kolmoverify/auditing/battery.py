@@ -24,14 +24,14 @@ class Case(NamedTuple):
     """`group` is the line of the report that the problem counts towards.
 
     A claim holds only with positive evidence on the group's `principal` problem. The others look
-    for faults, and can only object. Whole paths run on every case that `needs_paths`, and on the
+    for faults, and can only object. Whole paths run on every case that `wants_paths`, and on the
     others only where one step cannot decide.
     """
 
     problem: Problem
     group: str
     principal: bool = False
-    needs_paths: bool = False
+    wants_paths: bool = False
     is_own: bool = False
     only_explains: bool = False
     """It is read only once a claim is refuted, in the hope of a simpler diagnosis."""
@@ -170,7 +170,7 @@ def _classic_cases(scheme: Scheme) -> Iterator[Case]:
             yield Case(
                 replace(problem, regular=True),
                 f"{noise} noise",
-                needs_paths=problem is plotted,
+                wants_paths=problem is plotted,
                 only_explains=problem not in (plotted, driftless),
             )
 
@@ -189,7 +189,7 @@ def _drawn_cases(scheme: Scheme, seed: int) -> Iterator[Case]:
         )
         if variety is PLAIN:
             problem = drawn_problem(noise, variety, seed)
-            yield Case(problem, f"{noise} noise", principal=True, needs_paths=not wider)
+            yield Case(problem, f"{noise} noise", principal=True, wants_paths=not wider)
         elif new_claims:
             yield Case(drawn_problem(noise, variety, seed), f"{noise} noise", orders=new_claims)
 
@@ -199,4 +199,4 @@ def _own_cases(own: list[Problem]) -> Iterator[Case]:
         arguments.count(f"the dim of {problem.name}", problem.sde.dim, most=MAX_DIM)
         repeated = [other.name for other in own].count(problem.name) > 1
         name = f"{problem.name} {number + 1}" if repeated else problem.name
-        yield Case(replace(problem, name=name), name, principal=True, needs_paths=True, is_own=True)
+        yield Case(replace(problem, name=name), name, principal=True, wants_paths=True, is_own=True)

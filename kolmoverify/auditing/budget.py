@@ -5,9 +5,9 @@ allowance of those and never reads a clock, so that a seed gives the same verdic
 With `seconds=` the clock decides, and the model only foresees whether the next run will fit.
 """
 
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from time import perf_counter
 from typing import NamedTuple
 
 from kolmoverify.noise import NODES_PER_NORMAL
@@ -15,6 +15,7 @@ from kolmoverify.ranks import Ranks
 from kolmoverify.simulation import Grid, Stepper
 
 ALLOWANCE = 15.0
+FOR_CURIOSITY = 3.0  # the most for one run that no verdict is waiting for
 SUGGESTED_GROWTH = 4  # one more look at whole paths costs about this many times all before it
 
 # The compiler's prices are for float32 and plain arithmetic. Audits use float64, and sines.
@@ -66,11 +67,14 @@ class Budget:
 
     def __init__(self, seconds: float | None, ranks: Ranks, show: Callable[[float], None]) -> None:
         self._seconds, self._ranks, self._show = seconds, ranks, show
-        self._started = time.perf_counter()
+        self._started = perf_counter()
         self._work = self._least_refused = self._share_done = 0.0
+        self._last_lap = self._longest_lap = 0.0
         self._pace = 1.0  # seconds on the clock for each of the model's, in the latest run
 
-    def allows(self, work: float) -> bool:
+    def allows(self, work: float, *, is_needed: bool) -> bool:
+        if self._seconds is None and not is_needed and work > FOR_CURIOSITY:
+            return False
         fits = self._work + work <= ALLOWANCE if self._seconds is None else self.on_time(work)
         if not fits:
             self._least_refused = min(self._least_refused or work, work)
@@ -80,17 +84,27 @@ class Budget:
         """Whether this much work ends within `seconds`. Without those, it always does."""
         if self._seconds is None:
             return True
-        elapsed, pace = self._ranks.largest([time.perf_counter() - self._started, self._pace])
+        elapsed, pace = self._ranks.largest([perf_counter() - self._started, self._pace])
         return elapsed + pace * work <= self._seconds
+
+    def allows_another_lap(self) -> bool:
+        """For work that has no price: whether the longest time between two of these questions
+        fits once more."""
+        if self._seconds is None:
+            return True
+        elapsed = perf_counter() - self._started
+        self._longest_lap = max(self._longest_lap, elapsed - self._last_lap)
+        self._last_lap = elapsed
+        return self._ranks.largest([elapsed + self._longest_lap])[0] <= self._seconds
 
     @contextmanager
     def spending(self, price: Callable[[], float]) -> Iterator[None]:
         """The work is priced afterwards, when it is known whether its steps were compiled."""
-        started = time.perf_counter()
+        started = perf_counter()
         yield
         work = price()
         self._work += work
-        self._pace = (time.perf_counter() - started) / work
+        self._pace = (perf_counter() - started) / work
         self.tick()
 
     def reached(self, share: float) -> None:
@@ -103,7 +117,7 @@ class Budget:
         if self._seconds is None:
             used = self._work / ALLOWANCE
         else:
-            used = (time.perf_counter() - self._started) / self._seconds
+            used = (perf_counter() - self._started) / self._seconds
         self._show(min(1.0, max(self._share_done, used)))
 
     @property

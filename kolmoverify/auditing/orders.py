@@ -187,6 +187,8 @@ def _support(inquiries: list[Inquiry]) -> str:
             parts.append(f"On {problem}: {weakest.text}")
     if len(parts) == 1 and any(each.watches[Source.SLOPE].reading for each in inquiries):
         parts.append("Whole paths do not object, but resolve no slope.")
+    elif len(parts) == 1 and any(each.out_of_budget for each in inquiries):
+        parts.append("Whole paths did not fit into the budget.")
     return " ".join(parts)
 
 

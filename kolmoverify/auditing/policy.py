@@ -103,7 +103,10 @@ class Evidence:
     """The scheme is written for this equation, so a rough equation does not excuse it."""
     principal: bool = True
     """The claim needs positive evidence on this problem. Others can only object."""
-    needs_paths: bool = True
+    wants_paths: bool = True
+    """Whole paths run even if one step is clean, as far as the budget goes."""
+    has_state: bool = False
+    """A few steps cannot show a state that grows slowly, so whole paths must run."""
     truncating: bool = False
     """The step still tames or truncates these states at the smallest h that can be read."""
 
@@ -176,7 +179,7 @@ def _objection(e: Evidence) -> Ruling | None:
     # A weak order needs far too many paths to be screened on every problem.
     worth_screening = e.principal or e.pathwise or e.order is None
     if e.slope.seen is Seen.NOT_RUN:
-        if e.needs_paths or (e.one_step is OneStep.SILENT and worth_screening):
+        if (e.one_step is OneStep.SILENT and worth_screening) or (e.has_state and e.principal):
             return Ruling(Verdict.INCONCLUSIVE, Ground.NOT_RUN, action=Action.FIRST_LOOK)
         return None
     overrules = e.one_step is OneStep.MET and e.equation in (Equation.REGULAR, Equation.KINKED)
@@ -206,7 +209,8 @@ def _support(e: Evidence) -> Ruling:
     if met and (theorems_apply or e.order is None):
         undecided = e.slope.seen in (Seen.NOISY, Seen.DRIFTING)
         curious = undecided and e.pathwise and e.slope.looks < CURIOUS_LOOKS and not e.truncating
-        action = _next(e.slope) if curious else None
+        unseen = e.slope.seen is Seen.NOT_RUN and e.wants_paths
+        action = _next(e.slope) if curious or unseen else None
         return Ruling(Verdict.HOLDS, Ground.CONDITIONS_MET, action=action)
     if not e.principal:
         return Ruling(None, Ground.NO_OBJECTION)

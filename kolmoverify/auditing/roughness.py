@@ -78,15 +78,20 @@ def _persists(
     """Keeps the half of each segment with the larger second difference, and says whether that
     falls no faster than length^power. `f` maps rows of points to rows of values, and a jump or
     a change of slope below `slight` does not count."""
-
-    def bend(a: Tensor, b: Tensor) -> Tensor:
-        return (f(a) - 2 * f((a + b) / 2) + f(b)).abs().nan_to_num(0.0, 0.0).amax(1)
-
+    # Five equally spaced points of each segment. The kept half has three of them already.
+    values = [f(start), f((start + end) / 2), f(end)]
     for halvings in range(HALVINGS[power]):
         middle = (start + end) / 2
-        largest, half = torch.stack([bend(start, middle), bend(middle, end)]).max(0)
-        if largest.max() <= slight / 2 ** (power * halvings):
+        early = [values[0], f((start + middle) / 2), values[1]]
+        late = [values[1], f((middle + end) / 2), values[2]]
+        early_bend, late_bend = _bend(*early), _bend(*late)
+        if max(early_bend.max(), late_bend.max()) <= slight / 2 ** (power * halvings):
             return False
-        second = half.bool()[:, None]
-        start, end = middle.where(second, start), end.where(second, middle)
+        keeps_late = (late_bend > early_bend)[:, None]
+        start, end = middle.where(keeps_late, start), end.where(keeps_late, middle)
+        values = [b.where(keeps_late, a) for a, b in zip(early, late, strict=True)]
     return True
+
+
+def _bend(before: Tensor, between: Tensor, after: Tensor) -> Tensor:
+    return (before - 2 * between + after).abs().nan_to_num(0.0, 0.0).amax(1)

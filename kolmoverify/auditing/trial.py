@@ -15,7 +15,6 @@ from kolmoverify.auditing.policy import (
     Action,
     Equation,
     Evidence,
-    Ground,
     Limit,
     OneStep,
     Ruling,
@@ -51,14 +50,14 @@ class Watch:
         self.reading: Reading | None = None
         self.sighting = Sighting()
 
-    def take(self, action: Action, first_depth: int = 1) -> bool:
+    def take(self, action: Action, first_depth: int = 1, *, is_needed: bool) -> bool:
         """False if the budget does not allow it."""
         size = {
             Action.FIRST_LOOK: Size(depth=first_depth),
             Action.MORE_PATHS: replace(self._size, breadth=GROWTH * self._size.breadth),
             Action.SMALLER_STEPS: replace(self._size, depth=GROWTH * self._size.depth),
         }[action]
-        if (reading := self._look(size)) is None:
+        if (reading := self._look(replace(size, is_needed=is_needed))) is None:
             return False
         self._size, self.reading = size, reading
         depth = size.depth / 2**reading.levels_lost_to_noise
@@ -197,8 +196,8 @@ class Inquiry:
             equation=trial.equation(thorough=slope.short_over > 1),
             tied=bool(trial.scheme.models),
             principal=case.principal,
-            # A window of a few steps cannot see a state that grows slowly.
-            needs_paths=case.needs_paths or (case.principal and self.conditions.steps > 1),
+            wants_paths=case.wants_paths,
+            has_state=self.conditions.steps > 1,
             truncating=could_be_truncation and trial.is_truncating,
         )
 
@@ -210,13 +209,14 @@ class Inquiry:
         if ruling.action is None:
             return False
         depth = ROUGH_DEPTH if self.kind == STRONG and self._is_rough else 1
-        self.out_of_budget = not self.watches[ruling.source].take(ruling.action, depth)
+        watch, is_needed = self.watches[ruling.source], ruling.verdict is not Verdict.HOLDS
+        self.out_of_budget = not watch.take(ruling.action, depth, is_needed=is_needed)
         return not self.out_of_budget
 
     def glance(self) -> None:
         """A first look at whole paths, for a plot or a slope that decides nothing."""
         if self.watches[Source.SLOPE].reading is None:
-            self.watches[Source.SLOPE].take(Action.FIRST_LOOK)
+            self.watches[Source.SLOPE].take(Action.FIRST_LOOK, is_needed=False)
 
     @property
     def _is_rough(self) -> bool:
@@ -230,8 +230,7 @@ class Inquiry:
         ruling = limit.ruling
         if ruling.verdict is Verdict.REFUTED:
             return Limit.WRONG_PATHS if limit.pathwise else Limit.WRONG_LAW
-        is_open = ruling.verdict is Verdict.INCONCLUSIVE and ruling.ground is not Ground.NOT_RUN
-        return Limit.OPEN if is_open else Limit.RIGHT
+        return Limit.OPEN if ruling.verdict is Verdict.INCONCLUSIVE else Limit.RIGHT
 
     def _slope(self, size: Size) -> Reading | None:
         paths = self.trial.paths

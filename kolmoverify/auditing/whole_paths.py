@@ -46,6 +46,8 @@ class Size:
 
     depth: int = 1
     breadth: int = 1
+    is_needed: bool = False
+    """A verdict is waiting for it."""
 
 
 @dataclass(frozen=True)
@@ -162,7 +164,7 @@ class WholePaths:
     def reference_keeps_its_order(self) -> bool:
         """If it does not, the equation may deny any scheme its order. Too few paths must not
         excuse a scheme, so they grow while the budget lasts."""
-        bench, size = self.bench.with_reference(), Size(depth=4)
+        bench, size = self.bench.with_reference(), Size(depth=4, is_needed=True)
         order = bench.stepper.scheme.order("strong", bench.setup.sde.structure.classes)
         assert order is not None
 
@@ -209,7 +211,7 @@ class WholePaths:
 
     def _for_law(self, size: Size) -> Convergence | None:
         # A run of its own is cheap for a compiled step, and otherwise not worth a first look.
-        if size == Size() and not self.bench.stepper.is_fused:
+        if size.depth == size.breadth == 1 and not self.bench.stepper.is_fused:
             return self._convergence(size, truth=True)
         return self._convergence(size, truth=self._has_exact, in_law=True)
 
@@ -248,7 +250,7 @@ class WholePaths:
         run, wanted = self._runs[key], self._first_paths[key] * size.breadth
         if run.paths < wanted:
             work = run.price.for_paths(wanted - run.paths)
-            if wanted > MOST_PATHS or not self._budget.allows(work):
+            if wanted > MOST_PATHS or not self._budget.allows(work, is_needed=size.is_needed):
                 return None
             added = wanted - run.paths
             with self._budget.spending(lambda: run.price.for_paths(added)):

@@ -21,7 +21,7 @@ HOLDS, REFUTED, OPEN = "holds", "refuted", "inconclusive"
 FIRST, MORE, SMALLER = Action
 THE_LIMIT = {"order": None}
 WEAK = {"pathwise": False}
-SPARE = {"principal": False, "needs_paths": False}
+SPARE = {"principal": False, "wants_paths": False}
 TIED_TO_ROUGH = {"equation": Equation.ROUGH, "tied": True}
 
 
@@ -53,7 +53,9 @@ TABLE = [
     (MET, {"equation": Equation.ROUGH}, None, "OUTSIDE_THE_THEOREMS", None),
     (MET, {"equation": Equation.JUMPS}, None, "OUTSIDE_THE_THEOREMS", None),
     # Where whole paths are run.
-    (MET, {}, OPEN, "NOT_RUN", FIRST),
+    (MET, {}, HOLDS, "CONDITIONS_MET", FIRST),
+    (MET, {"has_state": True}, OPEN, "NOT_RUN", FIRST),
+    (MET, TIED_TO_ROUGH, OPEN, "UNRESOLVED_SLOPE", FIRST),
     (MET, SPARE, HOLDS, "CONDITIONS_MET", None),
     (SILENT, SPARE, OPEN, "NOT_RUN", FIRST),
     (SILENT, SPARE | WEAK, None, "NO_OBJECTION", None),
@@ -119,7 +121,8 @@ def test_the_table_has_every_ground():
 
 
 def test_the_promises_hold_for_all_evidence():
-    slopes = [Sighting(seen, 1, over) for seen in Seen for over in (0, 1, 4, 16)]
+    shown = [seen for seen in Seen if seen is not Seen.NOT_RUN]
+    slopes = [Sighting(), *(Sighting(seen, 1, over) for seen in shown for over in (0, 1, 4, 16))]
     planted = [Sighting(), Sighting(Seen.NOISY, 1, 0, 0.02), Sighting(Seen.NOISY, 1, 0, 0.005)]
     either = (False, True)
     for fields in itertools.product(
