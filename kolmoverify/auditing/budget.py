@@ -89,13 +89,13 @@ class Budget:
 
     def allows_another_lap(self) -> bool:
         """For work that has no price: whether the longest time between two of these questions
-        fits once more."""
+        fits twice more, since later problems are larger."""
         if self._seconds is None:
             return True
         elapsed = perf_counter() - self._started
         self._longest_lap = max(self._longest_lap, elapsed - self._last_lap)
         self._last_lap = elapsed
-        return self._ranks.largest([elapsed + self._longest_lap])[0] <= self._seconds
+        return self._ranks.largest([elapsed + 2 * self._longest_lap])[0] <= self._seconds
 
     @contextmanager
     def spending(self, price: Callable[[], float]) -> Iterator[None]:

@@ -286,7 +286,6 @@ def test_noise_that_vanishes_at_the_start_refutes_nothing(name, seed):
 @pytest.mark.parametrize(
     ("name", "diffusion"),
     [
-        ("heun", lambda t, x: x * torch.where(t < 0.37, 0.2, 0.4)),
         ("sra1", lambda t, x: t.sqrt() + 0 * x),
         ("sriw1", lambda t, x: 0.3 + 0.5 * (x - 0.8).abs()),
     ],
@@ -299,6 +298,11 @@ def test_a_kink_is_not_blamed_on_the_scheme(name, diffusion, seed):
         return kv.audit(name, sde=problem, battery=False, notes=False, seed=seed).verdict
 
     assert (verdict(None), verdict(True)) == ("inconclusive", "refuted")
+
+
+def test_a_jump_in_time_joins_the_grids_and_costs_no_order(seed):
+    model = kv.SDE(lambda t, x: -x, lambda t, x: x * torch.where(t < 0.37, 0.2, 0.4), 1)
+    assert kv.audit("heun", sde=model, battery=False, notes=False, seed=seed).verdict == "holds"
 
 
 def test_heavy_tails_do_not_excuse_a_smooth_equation(seed):
