@@ -1,10 +1,12 @@
 """`mlmc`: an expected payoff to a requested root mean squared error."""
 
+import math
 import time
 import warnings
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from kolmoverify import arguments, progress
 from kolmoverify.errors import InputError, NotReachedWarning
@@ -21,6 +23,9 @@ from kolmoverify.runtime import Runtime
 from kolmoverify.schemes import Scheme, quickest_form
 from kolmoverify.sde import SDE
 from kolmoverify.simulation import PathPayoff, Setup
+
+USUAL_EXPONENT = 64
+COMPARED_PATHS, PATHS_BESIDE = 64, 1024
 
 
 def mlmc(
@@ -70,16 +75,17 @@ def mlmc(
     runtime = Runtime.of(device, compile)
     setup, seed = Setup.of(sde, x0, T, t0, dtype, runtime), runtime.seed(seed)
     chosen, structure = quickest_form(setup.fitting(scheme), setup.sde), setup.sde.structure
-    sampler, exact = _sampler(setup, payoff, chosen, seed), None
+    unit = _unit(rmse)
+    sampler, exact = _sampler(setup, payoff, chosen, seed, unit), None
     if setup.x0.dtype == torch.float32:
-        exact = _sampler(*in_float64(setup, payoff), chosen, seed)
+        exact = _sampler(*in_float64(setup, payoff), chosen, seed, unit)
     own = dates_of(payoff, setup)
     grids = Grids(setup.t0, setup.T, (*structure.dates, *own.dates), first_steps)
     if (needed := grids.steps(refinement**BIAS_LEVELS)) > max_steps:
         raise InputError(f"max_steps={max_steps:,} is too few for the dates: pass {needed:,}.")
-    limits = Limits(
-        rmse, max(structure.least_steps, own.least_steps), max_steps, max_cost, single_level
-    )
+    _require_separate_paths(sampler, grids)
+    least_steps = max(structure.least_steps, own.least_steps)
+    limits = Limits(rmse / unit, least_steps, max_steps, max_cost, single_level, unit)
     run = Run(sampler, grids, limits, refinement, exact)
     with progress.task("Multilevel Monte Carlo") as show:
         obstacle = run.finish(show)
@@ -96,6 +102,35 @@ def mlmc(
     return estimate
 
 
-def _sampler(setup: Setup, payoff: Payoff, scheme: Scheme, seed: int) -> LevelSampler:
+def _unit(rmse: float) -> float:
+    """A power of 2 to measure the payoff in, so that its fourth power stays a float."""
+    _, exponent = math.frexp(rmse)
+    return 1.0 if abs(exponent) < USUAL_EXPONENT else math.ldexp(1.0, exponent - 1)
+
+
+def _sampler(setup: Setup, payoff: Payoff, scheme: Scheme, seed: int, unit: float) -> LevelSampler:
     path = payoff if isinstance(payoff, PathPayoff) else None
-    return LevelSampler(setup, scheme, reader(payoff, setup.T), seed, path=path)
+    return LevelSampler(setup, scheme, reader(payoff, setup.T, unit), seed, path=path)
+
+
+def _require_separate_paths(sampler: LevelSampler, grids: Grids) -> None:
+    """A path's payoff must not depend on the paths that run beside it."""
+
+    def payoffs(first: int) -> Tensor:
+        values = sampler.terms(
+            grids.level(1), range(first, PATHS_BESIDE + COMPARED_PATHS), stream=0
+        )
+        return values[-COMPARED_PATHS:].nan_to_num()
+
+    def differ(left: Tensor, right: Tensor) -> bool:
+        digits = torch.finfo(sampler.setup.x0.dtype).eps ** 0.5
+        is_other = (left - right).abs() > digits * left.abs().max()
+        return bool(is_other.sum() > COMPARED_PATHS / 4)  # a rounding can flip a few digitals
+
+    together, alone = payoffs(0), payoffs(PATHS_BESIDE)
+    # A scheme or a payoff with its own random numbers differs from itself too.
+    if differ(together, alone) and not differ(alone, payoffs(PATHS_BESIDE)):
+        raise InputError(
+            "payoff gives a path another value when other paths run beside it: reduce over the "
+            "coordinates only, as in x.amax(1) or x.mean(1), and never over axis 0."
+        )

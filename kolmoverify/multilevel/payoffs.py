@@ -14,8 +14,8 @@ Payoff: TypeAlias = Callable[..., Tensor] | PathPayoff
 Reader: TypeAlias = Callable[[Carry], Tensor]
 
 
-def reader(payoff: Payoff, T: float) -> Reader:
-    """From the carry at time T to the payoff in float64, (paths,)."""
+def reader(payoff: Payoff, T: float, unit: float = 1.0) -> Reader:
+    """From the carry at time T to the payoff over the `unit`, in float64, (paths,)."""
     if isinstance(payoff, PathPayoff):
         value = given_time(payoff.value, leading=2)
     else:
@@ -28,7 +28,8 @@ def reader(payoff: Payoff, T: float) -> Reader:
         x = carry.x
         with arguments.hint_at_constants():
             result = value(x, carry.memory, t=x.new_full((), T))
-        return checked_payoff(result, x).detach().double()
+        values = checked_payoff(result, x).detach().double()
+        return values if unit == 1 else values / unit
 
     return read
 

@@ -13,7 +13,7 @@ import torch
 from kolmoverify.evidence import Moments
 from kolmoverify.multilevel.ladder import SAMPLES_PER_KURTOSIS, Ladder, Rung
 from kolmoverify.multilevel.outcomes import SIZE_BAND
-from kolmoverify.multilevel.rates import bias_rate, fails_to_fall, remainder
+from kolmoverify.multilevel.rates import bias_rate, fails_to_fall, remainder, stays_risen
 from kolmoverify.noise import GROUP
 
 BIAS_LEVELS = 3
@@ -72,18 +72,18 @@ class Planner:
 
     @property
     def converges(self) -> bool:
-        """Whether the finest differences fall: their means, and their spreads unless those are
-        small. Spreads may stay level, as they do for a scheme whose levels do not couple."""
+        """Whether the differences fall, as far as they matter."""
         rungs = self.rungs[-BIAS_LEVELS:]
         finest, x0 = rungs[-1], self.ladder.sampler.setup.x0
-        size = max(abs(finest.fine.mean), float(x0.abs().max()))
-        rounding = torch.finfo(x0.dtype).eps * finest.steps * size
-        is_harmless = finest.mean_size.value <= max(rounding, HARMLESS_GROWTH * self.allowed)
-        if not is_harmless and fails_to_fall([rung.mean_size for rung in rungs]):
+        rounding = torch.finfo(x0.dtype).eps * finest.steps * abs(finest.fine.mean)
+        if self.ladder.is_exact(finest):
+            return True
+        mean_matters = finest.mean_size.value > max(rounding, HARMLESS_GROWTH * self.allowed)
+        if mean_matters and fails_to_fall([rung.mean_size for rung in rungs]):
             return False
-        first, last = rungs[0].variance_size, finest.variance_size
-        grows = last.is_resolved and first.is_resolved and last.value > 2 * first.value
-        return not (grows and math.sqrt(last.value) > max(rounding, MATERIAL * self.allowed))
+        spread_matters = finest.difference.variance > max(rounding, MATERIAL * self.allowed) ** 2
+        variances = [rung.variance_size for rung in self.ladder.differences]
+        return not (spread_matters and stays_risen(variances))
 
     @property
     def coarsest(self) -> int:
@@ -160,6 +160,8 @@ class Planner:
 
     def for_bias(self) -> Wanted:
         """Paths that it takes to tell whether the bias is small, unless it is plainly not."""
+        if not self.converges:
+            return {}
         variances, needed = self.ladder.difference_variances, {}
         for number, factor in self._bias_factors().items():
             sample = self.rungs[number].difference

@@ -10,6 +10,7 @@ FITTED_LEVELS = 4
 HIGHER_ORDERS = 0.03  # they move each level by a few percent, however many samples it has
 RESOLVED = 4.0  # standard errors, by which a size stands clear of its noise
 CLEAR_GAP = 2.0  # standard errors, between two sizes
+RISE, PLAIN_RISE = 1.5, 3.0  # a factor between variances, and standard errors beyond it
 SLOWEST_RATE, UNKNOWN_RATE = 0.25, 0.5
 
 
@@ -63,5 +64,21 @@ def fails_to_fall(sizes: Sequence[Size]) -> bool:
         fall = (size.steps / last.steps) ** SLOWEST_RATE
         noise = math.hypot(last.standard_error, fall * size.standard_error)
         if last.is_resolved and last.value - fall * size.value > CLEAR_GAP * noise:
+            return True
+    return False
+
+
+def stays_risen(variances: Sequence[Size]) -> bool:
+    """Whether the differences' variances have plainly grown, and the last is not yet well below
+    their peak. Finer grids then meet something that coarser ones step over, such as a thin wall in
+    the drift, and the means say nothing until it is resolved. Variances that were level all along,
+    as for a scheme whose levels do not couple, are no such sign."""
+    for number, peak in enumerate(variances):
+        has_risen = any(
+            peak.value - RISE * before.value
+            > PLAIN_RISE * math.hypot(peak.standard_error, RISE * before.standard_error)
+            for before in variances[:number]
+        )
+        if has_risen and variances[-1].value > peak.value / RISE:
             return True
     return False

@@ -89,18 +89,18 @@ class Estimate:
 def summarise(run: Run, obstacle: str, seconds: float) -> Estimate:
     ladder, planner = run.ladder, run.planner
     rungs, coarsest = ladder.rungs, planner.coarsest
-    levels = []
+    levels, unit = [], run.limits.unit
     for number, rung in enumerate(rungs):
         term = rung.fine if number in (0, coarsest) else rung.difference
         row = LevelRow(
             steps=len(rung.level.fine),
             used=number >= coarsest,
             samples=term.count,
-            mean=term.mean,
-            variance=term.variance,
+            mean=unit * term.mean,
+            variance=unit * unit * term.variance,
             kurtosis=term.kurtosis,
-            payoff_mean=rung.fine.mean,
-            payoff_variance=rung.fine.variance,
+            payoff_mean=unit * rung.fine.mean,
+            payoff_variance=unit * unit * rung.fine.variance,
             telescoping=_telescoping(rungs[number - 1], rung) if number else 0.0,
             blown_up=rung.blown_up,
             cost=rung.cost,
@@ -116,12 +116,12 @@ def summarise(run: Run, obstacle: str, seconds: float) -> Estimate:
     alpha, beta = ladder.mean_decay, ladder.variance_decay
     cost_ratio = rungs[-1].level.cost / rungs[-2].level.cost
     return Estimate(
-        value=planner.value,
-        error=math.hypot(math.sqrt(planner.variance), run.bias),
+        value=unit * planner.value,
+        error=unit * math.hypot(math.sqrt(planner.variance), run.bias),
         reached=not obstacle,
         reason=obstacle,
-        standard_error=math.sqrt(planner.variance),
-        bias=run.bias,
+        standard_error=unit * math.sqrt(planner.variance),
+        bias=unit * run.bias,
         samples=run.other_paths + sum(rung.paths for rung in rungs),
         cost=run.cost,
         seconds=seconds,
@@ -130,7 +130,7 @@ def summarise(run: Run, obstacle: str, seconds: float) -> Estimate:
         gamma=math.log(cost_ratio) / math.log(ladder.refinement),
         telescopes=telescopes,
         levels=tuple(levels),
-        rmse=run.limits.rmse,
+        rmse=unit * run.limits.rmse,
         seed=run.sampler.seed,
         rarest=rarest(run.plain_paths),
         tilted=ladder.tilt is not None,

@@ -33,13 +33,15 @@ class NotReached(Exception):
 
 @dataclass(frozen=True)
 class Limits:
-    """The levels that decide the bias have at least `least_steps`. The others are the user's."""
+    """The levels that decide the bias have at least `least_steps`. The others are the user's.
+    Samples and `rmse` are multiples of the `unit`."""
 
     rmse: float
     least_steps: int = 1
     max_steps: int = 2**20
     max_cost: float = math.inf
     single_level: bool = False
+    unit: float = 1.0
 
 
 class Run:
@@ -263,7 +265,7 @@ class Run:
             )
         if self.ladder.rungs[-BIAS_LEVELS].steps < self._least_steps:
             raise self._refuted(f"levels below {self._least_steps:,} steps mislead: raise {limit}")
-        raise NotReached(f"the bias is still {self.bias:.2g}: raise {limit}, or rmse")
+        raise NotReached(f"the bias is still {self.bias * limits.unit:.2g}: raise {limit}, or rmse")
 
     def _confirm(self) -> None:
         """Check the finest level against a grid that is no refinement of the others."""
@@ -287,8 +289,9 @@ class Run:
         is_last = ladder.next_steps > self.limits.max_steps
         if is_last or (is_settled and self._contradictions >= LEAST_CONTRADICTIONS):
             raise self._refuted(
-                f"moving a grid of {below.steps:,} steps changes the mean by {abs(gap.mean):.2g}. "
-                "If the payoff or the equation acts at certain times, list them in its dates="
+                f"moving a grid of {below.steps:,} steps changes the mean by "
+                f"{abs(gap.mean) * self.limits.unit:.2g}. If the payoff or the equation acts at "
+                "certain times, list them in its dates="
             )
         self.is_refuted = True  # in case no level can be added
         self._add_level()
@@ -317,8 +320,8 @@ class Run:
         self.rounding = math.hypot(change.mean, change.standard_error)
         if not self.rounding <= allowed / 2:
             raise NotReached(
-                f"rounding to float32 moves the mean by {abs(change.mean):.2g} on "
-                f"{finest.steps:,} steps: use dtype=torch.float64"
+                f"rounding to float32 moves the mean by {abs(change.mean) * self.limits.unit:.2g} "
+                f"on {finest.steps:,} steps: use dtype=torch.float64"
             )
 
     def _measured(self, more: Callable[[int], Moments], level: Level, noise: float) -> Moments:

@@ -30,6 +30,13 @@ def test_level_means_that_grow(seed):
     assert run.error == math.inf
 
 
+def test_a_thin_wall_that_the_steps_jump_over(seed):
+    """No path of the equation crosses it, but a third of those with 32 steps do."""
+    wall = kv.SDE(lambda t, x: 2e7 * x * (-(x**2) / 2e-6).exp(), lambda t, x: 1 + 0 * x, dim=1)
+    options = {"x0": -0.5, "max_steps": 2**10}
+    assert_not_reached(wall, lambda x: first(x) > 0, "do not fall", 0.02, seed, **options)
+
+
 def test_taming_that_swallows_the_drift(seed):
     options = {"scheme": "tamed-euler", "max_steps": 2**14}
     assert_not_reached(GBM, first, "tame", 1e3, seed, x0=1e6, **options)

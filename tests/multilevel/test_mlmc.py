@@ -142,6 +142,13 @@ def test_a_run_without_a_seed_has_new_noise_and_can_be_repeated():
     assert kv.mlmc(GBM, call, x0=1, T=1, rmse=0.05, seed=first.seed).value == first.value
 
 
+@pytest.mark.parametrize("unit", [1e-170, 1e120])
+def test_any_unit_will_do(unit, seed):
+    run = kv.mlmc(GBM, lambda x: unit * call(x), x0=1, T=1, rmse=3e-3 * unit, seed=seed)
+    assert run.reached and run.error <= run.rmse == 3e-3 * unit
+    assert run.value / unit == pytest.approx(call_value(), abs=4 * 3e-3)
+
+
 def drifting_payoff():
     calls = itertools.count()
     return lambda x: x[:, 0] + next(calls) % 2
@@ -184,6 +191,7 @@ def test_the_telescoping_check_catches_a_payoff_with_hidden_state(seed):
         ({"payoff": lambda x: x}, "one number per path"),
         ({"payoff": lambda x: 1j * x[:, 0]}, "real or its imaginary"),
         ({"payoff": kv.asian(call, dates=np.arange(1, 9) / 8), "max_steps": 32}, "pass 64"),
+        ({"payoff": lambda x: x[:, 0] / x.max()}, "other paths"),
         ({"payoff": 3}, "payoff=3"),
         ({"refinement": 1}, "refinement=1"),
     ],
