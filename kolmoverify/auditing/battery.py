@@ -81,27 +81,28 @@ PLAIN = Variety(
 )
 WIDE = Variety(
     "wide and late",
-    _for_each_class([(6, 7)], scalar=[6, 7], diagonal=[6, 7]),
+    _for_each_class([(6, 6)], scalar=[6, 7], diagonal=[6, 7]),
     t0=Span(20, 200),
     duration=Span(2, 6),
     size=Span(30, 100),
+    correlated=True,
 )
 LARGE = Variety(
     "large and fast",
-    _for_each_class([(2, 2), (3, 3)], scalar=[3, 4, 5], diagonal=[3, 4, 5]),
+    _for_each_class([(2, 2), (3, 3)], scalar=[1], diagonal=[3, 4, 5]),
     t0=Span(0.01, 0.1),
     duration=Span(0.02, 0.1),
     size=Span(2e3, 4e3),
     correlated=True,
+    entrywise=True,
 )
 SMALL = Variety(
     "small and slow",
-    _for_each_class([(2, 2), (3, 3)], scalar=[1], diagonal=[3, 4]),
+    _for_each_class([(2, 3), (3, 4)], scalar=[3, 4, 5], diagonal=[3, 4]),
     t0=Span(-30, -100),
     duration=Span(10, 25),
     size=Span(3e-3, 1e-2),
     correlated=True,
-    entrywise=True,
 )
 VARIETIES = (PLAIN, WIDE, LARGE, SMALL)
 

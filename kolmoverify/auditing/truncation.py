@@ -41,9 +41,8 @@ def is_truncating(bench: Bench, stops: Tensor, steps: int) -> bool:
         pairs = torch.cat([x, x + FARTHER * move * x.sign()])
         early, late = (_limiting_moves(bench, t, pairs, unit * h) / move for h in (SMALL, TINY))
         rounding = ROUNDINGS * torch.finfo(x.dtype).eps * pairs.abs() / move * span / (unit * TINY)
-        unsettled = (
-            (((late - early).abs() > SETTLED + rounding) & (late.abs() < BOUNDED)).any(2).any(0)
-        )
+        changes = ((late - early).abs() > SETTLED + rounding).any(2).any(0)
+        unsettled = changes & (late.abs() < BOUNDED).all(2).all(0)
         if unsettled.view(2, -1).all(0).any():
             return True
     return False
