@@ -17,7 +17,8 @@ CLEAR = 20.0  # error bounds between a defect and zero
 STANDARD_ERRORS = 7.0  # Student's t with 31 degrees of freedom passes this with a chance of 1e-7
 AMPLIFICATION = 4.0  # of the finest value's rounding, by Richardson's tableau
 DEEPEST = 18  # halvings of sqrt(h)
-USEFUL = 0.01  # levels whose rounding exceeds this much of a move are not read
+SAME_SHARE = 0.1  # of a defect, by which a single level may miss it
+USEFUL = 0.04  # levels whose rounding exceeds this much of a move are not read
 DISTRUST = 50.0  # exact readings agree to rounding, so a real gap counts this many times over
 
 
@@ -99,16 +100,27 @@ class Series:
         found = self._extrapolate(levels, power, eliminated)
         if not leading or found.bound <= HARMLESS:
             return found
+        if found.status is Status.DEFECT and self._persists(found, power):
+            return found
         if found.status is not Status.ZERO:
-            roots = roots_at(range(first, DEEPEST + 1))
-            useful = int((self.rounding(roots) / roots**power <= USEFUL).sum())
-            levels = range(first, first + max(least, useful))
+            levels = range(first, max(levels[-1], self._deepest(power, USEFUL)) + 1)
             found = self._extrapolate(levels, power, eliminated)
         if found.status is Status.DEFECT:
             return found
         shorter = [self._extrapolate(levels, power, eliminated, each) for each in _fewer(power)]
         zeros = [each for each in shorter if each.status is Status.ZERO]
         return min([found, *zeros], key=lambda each: each.bound)
+
+    def _deepest(self, power: int, precision: float) -> int:
+        """The last level at which rounding leaves the coefficient this precision."""
+        roots = roots_at(range(1, DEEPEST + 1))
+        return int((AMPLIFICATION * self.rounding(roots) / roots**power <= precision).sum())
+
+    def _persists(self, defect: Coefficient, power: int) -> bool:
+        """Whether the deepest level that can show it does. That spares reading those between."""
+        level = max(self.levels[-1], self._deepest(power, SAME_SHARE * defect.size / 2))
+        deep = self.values(range(level, level + 1))[0] * 2.0 ** (level * power)
+        return bool(np.abs(deep - defect.value).max() <= SAME_SHARE * defect.size)
 
     @np.errstate(all="ignore")
     def _extrapolate(

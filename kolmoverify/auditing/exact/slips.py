@@ -6,8 +6,9 @@ import numpy as np
 
 from kolmoverify.auditing.exact.reading import Reading
 from kolmoverify.auditing.exact.taylor import Expansion
-from kolmoverify.auditing.exact.terms import FEW_NOISES, Terms
+from kolmoverify.auditing.exact.terms import Terms
 
+FEW_DIMENSIONS = 16  # for the whole Jacobian of the diffusion
 SAME = 1e-3  # of a pattern's largest entry
 
 Blur = np.ndarray | float
@@ -70,7 +71,7 @@ def _of_correction(reading: Reading, required: np.ndarray) -> Iterator[tuple[np.
         yield -required * (outer == m - 1), skipped
         yield -required * ((inner == m - 1) | (outer == m - 1)), skipped
     yield -required, "It has no Milstein correction."
-    if d <= FEW_NOISES:
+    if d <= FEW_DIMENSIONS:
         # Transposing mixes the coordinates, so it is done in the equation's own units.
         expansion, unit = reading.expansion, reading.site.space_unit
         transposed = np.einsum("ikpn,jpn->jkpi", expansion.noise_jacobian(), expansion.b * unit**2)

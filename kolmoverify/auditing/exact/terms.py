@@ -1,5 +1,6 @@
 """Split a pathwise defect into the iterated integrals that it is made of."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,10 +13,10 @@ from kolmoverify.auditing.exact.extrapolation import STANDARD_ERRORS, Status
 from kolmoverify.auditing.exact.nodes import Columns, Nodes, Rule, drawn
 from kolmoverify.auditing.exact.reading import SAMPLE_SIZE, Reading, random_rule
 
-FEW_NOISES = 7  # with more, the terms of a few culprits are fitted
-NODES_PER_TERM = 4
+MOST_TERMS = 64  # with more, those of a few noises that are to blame are fitted
+NODES_PER_TERM = 3
 SIGNIFICANT = 0.02  # of the largest defect
-GROUP_SIZE = 256
+GROUP_SIZE = 256  # of samples, shared out over the steps of a window
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Terms:
     is_foreign: bool
 
 
+@functools.lru_cache(maxsize=2)  # the limit and both orders often fail on one condition
 def fit_terms(reading: Reading, halves: int) -> Terms:
     """Of size h^(halves / 2)."""
     columns, noises = reading.path_columns, _suspects(reading, halves)
@@ -87,7 +89,7 @@ def fit_terms(reading: Reading, halves: int) -> Terms:
 
 def _suspects(reading: Reading, halves: int) -> list[int]:
     columns = reading.path_columns
-    if columns.noise_dim <= FEW_NOISES:
+    if columns.noise_dim ** max(2, halves) <= MOST_TERMS:
         return list(range(columns.noise_dim))
     values = drawn(columns, SAMPLE_SIZE // 4, reading.generator())
 
@@ -103,7 +105,7 @@ def _orthogonalising_rule(reading: Reading, columns: Columns, halves: int) -> Ru
     bits = arrays.exact_bits(columns, 5)
     if halves <= 2 and bits is not None and not reading.runner.draws:
         return arrays.rule(columns, 5, bits)
-    return random_rule(columns, GROUP_SIZE, seed=0)
+    return random_rule(columns, GROUP_SIZE // reading.window.steps, seed=0)
 
 
 def _integrals(
