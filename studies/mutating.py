@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 import kolmoverify as kv
+from kolmoverify.noise import INPUTS
 from kolmoverify.problems import generic_problem
 from kolmoverify.sde import containing
 
@@ -112,15 +113,19 @@ def mutants(scheme: kv.Scheme) -> Iterator[Mutant]:
 
 
 def equations_for(scheme: kv.Scheme, dim: int) -> Iterator[kv.Problem]:
-    """One with as many noises as coordinates, and one of the widest class that is claimed."""
+    """One with as many noises as coordinates, and one of the widest class that is claimed.
+
+    A scheme with areas gets only the second, since its step costs the square of the noises.
+    """
     if scheme.models:
         sde = kv.SDE(lambda t, x: 2 * (0.09 - x), lambda t, x: 0.3 * x.relu().sqrt(), dim)
         yield kv.Problem(sde, torch.linspace(0.06, 0.12, dim), name=f"{dim} CIR processes")
-    elif scheme.covers(containing("diagonal")):
+        return
+    has_areas = any(INPUTS[name].is_square for name in scheme.needs)
+    if scheme.covers(containing("diagonal")) and not has_areas:
         yield generic_problem("diagonal", dim, dim)
     widest = next((name for name in ("general", "commutative") if name in scheme.classes), None)
-    if not scheme.models:
-        yield generic_problem(widest or "additive", dim, FEW_NOISES)
+    yield generic_problem(widest or "additive", dim, FEW_NOISES)
 
 
 class ToNumpy(ast.NodeTransformer):
