@@ -8,7 +8,7 @@ import numpy as np
 from kolmoverify.auditing.exact import slips
 from kolmoverify.auditing.exact.culprits import fewest_failing
 from kolmoverify.auditing.exact.extrapolation import Coefficient
-from kolmoverify.auditing.exact.reading import MEAN, MOMENTS, PATHWISE
+from kolmoverify.auditing.exact.requirements import MEAN, MOMENTS, PATHWISE
 from kolmoverify.auditing.exact.terms import fit_terms
 from kolmoverify.auditing.one_step import Condition
 
@@ -42,7 +42,7 @@ class Diagnosis:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class TermComparison:
     """A term's `required` coefficient and the step's `excess` over it, known to within `blur`.
 
     They are (points, entries) in the site's units, which `unit` turns into the equation's.
@@ -130,7 +130,7 @@ def _place(condition: Condition, point: int) -> str:
 
 
 def _wrong_term(
-    problem: str, term: str, compared: Comparison, condition: Condition, causes: Sequence[str]
+    problem: str, term: str, compared: TermComparison, condition: Condition, causes: Sequence[str]
 ) -> Diagnosis:
     (measured, required), (point, coordinate) = compared.values(), compared.worst
     finding = (
@@ -162,7 +162,7 @@ def _pathwise(problem: str, condition: Condition) -> Diagnosis:
         return Diagnosis(problem, UNEXPLAINED, finding=finding, causes=causes)
     name, *others = terms.wrong
     unit = reading.site.unit(halves)
-    compared = Comparison(terms.required[name], terms.excess[name], terms.blur[name], unit)
+    compared = TermComparison(terms.required[name], terms.excess[name], terms.blur[name], unit)
     found = _wrong_term(problem, name, compared, condition, causes)
     return replace(found, also_wrong=tuple(others[: 2 * SHOWN_COORDINATES]))
 
@@ -176,7 +176,9 @@ def _mean(problem: str, condition: Condition) -> Diagnosis:
     # The integral I_(0,0) is h^2 / 2, so its coefficient is twice that of h^2.
     unit = reading.site.unit(halves) * (2 if term == "I_(0,0)" else 1)
     causes = [*slips.in_mean(expansion, halves, excess, blur)]
-    return _wrong_term(problem, term, Comparison(required, excess, blur, unit), condition, causes)
+    return _wrong_term(
+        problem, term, TermComparison(required, excess, blur, unit), condition, causes
+    )
 
 
 def _moment(problem: str, condition: Condition) -> Diagnosis:
@@ -188,7 +190,7 @@ def _moment(problem: str, condition: Condition) -> Diagnosis:
         parts = reading.expansion.moment_parts(power, halves, reading.mixes[:0])
         excess, blur = defect.value[index, :, :d], _blur(defect)[index, :, :d]
         unit = reading.site.unit(halves, power)
-        compared = Comparison(sum(parts.values(), np.zeros_like(excess)), excess, blur, unit)
+        compared = TermComparison(sum(parts.values(), np.zeros_like(excess)), excess, blur, unit)
         moment = f"the {MOMENT_NAMES[power]} of coordinate {compared.worst[1] + 1}"
     else:
         moment, parts, compared = _joint_moment(condition, index)
@@ -203,7 +205,7 @@ def _moment(problem: str, condition: Condition) -> Diagnosis:
 
 def _joint_moment(
     condition: Condition, index: int
-) -> tuple[str, dict[str, np.ndarray], Comparison]:
+) -> tuple[str, dict[str, np.ndarray], TermComparison]:
     """Where each coordinate is right alone, the few whose joint law is wrong."""
     reading, requirement = condition.reading, condition.requirement
     d, power = reading.runner.sde.dim, index + 2
@@ -230,7 +232,11 @@ def _joint_moment(
         parts, unit = {name: part[:, d:] for name, part in parts.items()}, 1.0
         moment = f"the {MOMENT_NAMES[power]} of a mix of coordinates {numbers}, in units of a move,"
     excess, blur = defect.value[index, :, -1:], _blur(defect)[index, :, -1:]
-    return moment, parts, Comparison(sum(parts.values(), np.zeros_like(excess)), excess, blur, unit)
+    return (
+        moment,
+        parts,
+        TermComparison(sum(parts.values(), np.zeros_like(excess)), excess, blur, unit),
+    )
 
 
 _EXPLAINERS: dict[str, Callable[[str, Condition], Diagnosis]] = {

@@ -16,7 +16,8 @@ import torch
 from kolmoverify.auditing.convergence import Bench
 from kolmoverify.auditing.exact.extrapolation import Coefficient, Status, agreed
 from kolmoverify.auditing.exact.nodes import Columns, Nodes
-from kolmoverify.auditing.exact.reading import MEAN, MOMENTS, PATHWISE, Reading, Requirement
+from kolmoverify.auditing.exact.reading import SiteReading
+from kolmoverify.auditing.exact.requirements import MEAN, MOMENTS, PATHWISE, Requirement
 from kolmoverify.auditing.exact.runner import Runner
 from kolmoverify.auditing.exact.sites import Site, site_at, visits
 from kolmoverify.auditing.exact.taylor import highest_orders
@@ -42,7 +43,7 @@ class Condition:
     """One requirement at one site. `defect` is None if reading it would take too long."""
 
     requirement: Requirement
-    reading: Reading
+    reading: SiteReading
     defect: Coefficient | None
 
     @property
@@ -55,7 +56,7 @@ class Examination:
 
     def __init__(self, bench: Bench, obstacle: str, seed: int) -> None:
         self.obstacle, self.steps, self.draws = obstacle, 1, False
-        self._readings: list[tuple[Reading, Reading | None]] = []
+        self._readings: list[tuple[SiteReading, SiteReading | None]] = []
         if not obstacle:
             self._prepare(bench, np.random.default_rng(seed))
         self.conditions = functools.cache(self._conditions)
@@ -86,7 +87,7 @@ class Examination:
         seeks_kinks = runner.noise_dim == 1 or not is_regular or bool(runner.scheme.models)
         for site in found:
             reading = functools.partial(
-                Reading,
+                SiteReading,
                 runner,
                 site if is_regular else _settled(runner, site),
                 seed=int(generator.integers(2**63)),
@@ -106,7 +107,7 @@ class Examination:
                 break
         return found
 
-    def _affordable(self, requirement: Requirement) -> list[tuple[Reading, Reading | None]]:
+    def _affordable(self, requirement: Requirement) -> list[tuple[SiteReading, SiteReading | None]]:
         """Spread over the problem. A single one is from the middle, where units are large."""
         if not self._readings:
             return []
@@ -139,7 +140,7 @@ def _settled(runner: Runner, site: Site) -> Site:
     return replace(site, x=site.x + torch.from_numpy(jump * site.space_unit))
 
 
-def _confirmed(condition: Condition, longer: Reading) -> Condition:
+def _confirmed(condition: Condition, longer: SiteReading) -> Condition:
     """A state may need more steps to warm up or to let go of old noise, so a defect counts only
     if a longer window shows the same."""
     first, second = condition.defect, longer.defect(condition.requirement)

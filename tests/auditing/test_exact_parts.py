@@ -10,7 +10,7 @@ import torch
 import kolmoverify as kv
 from kolmoverify.auditing.exact import arrays
 from kolmoverify.auditing.exact.culprits import fewest_failing
-from kolmoverify.auditing.exact.extrapolation import Series, Status, by_level
+from kolmoverify.auditing.exact.extrapolation import PowerSeries, Status, by_level
 from kolmoverify.auditing.exact.nodes import Columns
 from kolmoverify.auditing.exact.sites import Site
 from kolmoverify.auditing.exact.taylor import Expansion
@@ -90,7 +90,7 @@ def test_the_expansion_is_that_of_geometric_brownian_motion(as_matrix):
     ids=["higher order", "small defect", "gone below a threshold", "still tamed"],
 )
 def test_a_coefficient_is_judged_by_its_limit(error, status):
-    series = Series(
+    series = PowerSeries(
         by_level(lambda root: np.array([error(root)])), lambda roots: 1e-16, range(1, 9)
     )
     assert series.coefficient(2).status is status

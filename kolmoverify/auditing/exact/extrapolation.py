@@ -82,7 +82,7 @@ def polynomial(terms: Sequence[np.ndarray], levels: range) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Series:
+class PowerSeries:
     """`values` by level, and a bound on their `rounding` by sqrt(h).
 
     It is read at `levels`, and further down if that does not show zero.
@@ -126,7 +126,7 @@ class Series:
     def _extrapolate(
         self, levels: range, power: int, eliminated: range, orders: range = ORDERS
     ) -> Coefficient:
-        """Richardson's tableau runs over each window of levels."""
+        """Richardson's tableau gives one estimate from each run of neighbouring levels."""
         roots, values = roots_at(levels), self.values(levels)
         limits = values.reshape(len(levels), -1) / roots[:, None] ** power
         noise = AMPLIFICATION * self.rounding(roots) / roots**power
@@ -135,7 +135,7 @@ class Series:
         column = limits
         for order in orders:
             coarser, column = column[:-1], _eliminate(column, order)
-        best, error = _best_window(column, _largest(column - coarser) / 4 + noise[-len(column) :])
+        best, error = _best_estimate(column, _largest(column - coarser) / 4 + noise[-len(column) :])
         found = Coefficient(column[best].reshape(values.shape[1:]), error)
         if found.status is Status.DEFECT and not _is_settling(limits, noise[-len(limits) :]):
             return replace(found, error=found.size)
@@ -152,11 +152,11 @@ def _fewer(power: int) -> list[range]:
     return [ORDERS[:-1], ORDERS[:-2], range(next_even, 7, 2), range(next_even, 9, 2)]
 
 
-def _best_window(column: np.ndarray, errors: np.ndarray) -> tuple[int, float]:
-    """With the least error, and that error. A finer window may contradict a coarser one, as
+def _best_estimate(column: np.ndarray, errors: np.ndarray) -> tuple[int, float]:
+    """With the least error, and that error. A finer estimate may contradict a coarser one, as
     happens past a threshold in the step, and their gap then counts as the coarser one's error."""
     best, least = 0, math.inf
-    if math.isinf(errors[-1]):  # NaN at the finest levels contradicts every window
+    if math.isinf(errors[-1]):  # NaN at the finest levels contradicts every estimate
         return best, least
     for i in np.argsort(errors):
         if errors[i] >= least:

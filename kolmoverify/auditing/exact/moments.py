@@ -9,7 +9,7 @@ import numpy as np
 from kolmoverify.auditing.exact.extrapolation import (
     CLEAR,
     Coefficient,
-    Series,
+    PowerSeries,
     agreed,
     averaged,
     by_level,
@@ -31,7 +31,7 @@ def central_powers(degree: int) -> range:
     return range(2, degree + 1)
 
 
-class Moments:
+class MomentCheck:
     """By one rule of this `degree`, along each coordinate and each of the `mixes` of them."""
 
     def __init__(
@@ -78,12 +78,12 @@ class Moments:
             return 2 * self._gain * rounding * (self._width * roots + roots**2)
 
         def by_row(row: int) -> Coefficient:
-            series = Series(lambda levels: errors(levels)[:, row], noise, self._levels)
+            series = PowerSeries(lambda levels: errors(levels)[:, row], noise, self._levels)
             return series.coefficient(halves)
 
         if self._rule.is_random:
             # Each sample has small errors of lower order, which must be eliminated too.
-            series = Series(errors, noise, self._levels)
+            series = PowerSeries(errors, noise, self._levels)
             found, agree = averaged(series.coefficient(halves, leading=False)), True
         else:
             first, second = by_row(0), by_row(1)
@@ -132,7 +132,7 @@ class Moments:
         on additive noise. Taking them out leaves an exact rule as it is."""
         nodes, ends = self._rule.nodes, self._window.ends
         name = next((name for name in INCREMENTS if name in nodes.columns.names), None)
-        if name is None:
+        if name is None or self._rule.is_random:
             return {}
         b = project(self._expansions[0].b, self._mixes)
         increments = nodes.values_of(name).cumsum(0)[[end - 1 for end in ends]]

@@ -8,7 +8,7 @@ import numpy as np
 from kolmoverify.auditing.exact.extrapolation import (
     CLEAR,
     Coefficient,
-    Series,
+    PowerSeries,
     by_level,
     polynomial,
     spread,
@@ -22,7 +22,7 @@ from kolmoverify.noise import Increments, join
 LEVELS = 8
 
 
-class Pathwise:
+class PathwiseCheck:
     """On these nodes. `expansions` are two that differ only by their own error.
 
     What is the same on all nodes is taken out, since the conditions on the mean judge that.
@@ -53,7 +53,7 @@ class Pathwise:
         def errors(levels: range) -> np.ndarray:
             return _centred(self._moves(levels)[:, rows] - polynomial(terms, levels))
 
-        found = Series(errors, lambda roots: 2 * rounding, self._levels).coefficient(halves)
+        found = PowerSeries(errors, lambda roots: 2 * rounding, self._levels).coefficient(halves)
         blur, scale = self._terms(halves)[1], np.abs(_centred(terms[-1])).max((0, 1))
         return replace(found, error=found.error + blur, scale=scale * (scale > CLEAR * blur))
 

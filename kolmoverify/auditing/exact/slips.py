@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kolmoverify.auditing.exact.reading import Reading
+from kolmoverify.auditing.exact.reading import SiteReading
 from kolmoverify.auditing.exact.taylor import Expansion
 from kolmoverify.auditing.exact.terms import Terms
 
@@ -26,7 +26,7 @@ def _multiple(found: np.ndarray, pattern: np.ndarray, blur: Blur) -> float | Non
     return factor if matches(found, factor * pattern, blur) else None
 
 
-def in_terms(reading: Reading, halves: int, terms: Terms) -> Iterator[str]:
+def in_terms(reading: SiteReading, halves: int, terms: Terms) -> Iterator[str]:
     """A pattern is only recognised as a whole, so it needs the terms of all noises."""
     m = reading.runner.noise_dim
     if len(terms.noises) == m and halves in (1, 2):
@@ -42,7 +42,7 @@ def in_terms(reading: Reading, halves: int, terms: Terms) -> Iterator[str]:
         yield _foreign(reading, halves)
 
 
-def _foreign(reading: Reading, halves: int) -> str:
+def _foreign(reading: SiteReading, halves: int) -> str:
     runner = reading.runner
     if not runner.draws and set(runner.reads) <= {"dW", "H", "A"}:
         return "Part of the step is no sum of the iterated integrals of that size."
@@ -61,7 +61,7 @@ def _of_noise(b: np.ndarray) -> Iterator[tuple[np.ndarray, str]]:
         yield -off_diagonal, "It takes the diffusion for diagonal, or drops the correlation."
 
 
-def _of_correction(reading: Reading, required: np.ndarray) -> Iterator[tuple[np.ndarray, str]]:
+def _of_correction(reading: SiteReading, required: np.ndarray) -> Iterator[tuple[np.ndarray, str]]:
     """`required[j, k]` is the coefficient of I_(j+1, k+1)."""
     m, _, _, d = required.shape
     inner, outer = np.indices((m, m))[..., None, None]
