@@ -20,6 +20,7 @@ from kolmoverify.auditing.stability import mean_square_stability
 from kolmoverify.auditing.trial import Trial
 from kolmoverify.errors import InputError
 from kolmoverify.evidence import GROUPS, Finding, Moments, Plot, Role, Verdict
+from kolmoverify.fusion import LANES
 from kolmoverify.problems import Problem
 from kolmoverify.schemes import BUILT_IN, Scheme
 from kolmoverify.simulation import Sweep, Track
@@ -28,7 +29,10 @@ PATHS = 4096
 PEERS = ("euler", "milstein", "sriw1")
 CALLS_PER_NOTE = 512  # of the step, at most
 TIMING_SECONDS = 0.02  # for each run of the work-and-precision plot
-RIVAL_SECONDS = 1.0  # a rival that would take longer is left out
+NOTE_SECONDS = 0.5  # on a large equation, a note takes fewer paths or steps, or is left out
+CLAIM_SECONDS = 4.0
+POSITIVITY_STEPS = (1, 4, 16)
+DIVERGED = 100  # the cubic drift keeps true paths below their start of 5
 _AXES = {ERRORS: "error", DIFFERENCES: "difference between h and h/2"}
 
 
@@ -63,7 +67,7 @@ def findings(
     ]
 
     setup = typical.bench.setup
-    work = Price.of([(typical.bench.stepper, CALLS_PER_NOTE)], setup.T - setup.t0).for_paths(64)
+    work = Price.of([(typical.bench.stepper, CALLS_PER_NOTE)], setup.T - setup.t0).for_paths(GROUPS)
     for done, note in enumerate(planned):
         if not budget.on_time(work):
             reason = f"{len(planned) - done} notes are left out. {budget.remedy}"
@@ -83,13 +87,18 @@ def _states(
     return torch.cat([torch.cat([part[0].states for part in b.stretches()]) for b in blocks], dim=1)
 
 
+def _price(scheme: Scheme, problem: Problem, steps: int) -> Price:
+    setup = problem.setup()
+    return Price.of([(setup.stepper(scheme, compile=False), steps)], setup.T - setup.t0)
+
+
 def _note(name: str, statement: str, reason: str, **evidence: Any) -> Finding:
     return Finding(name, statement, None, reason, Role.NOTE, **evidence)
 
 
 def superlinear_drift(scheme: Scheme, seed: int) -> Finding:
     ends = _states(scheme, problems.cubic_drift(), 10, PATHS, seed)[-1]
-    diverged = int((~(ends.abs() < 100)).sum())
+    diverged = int((~(ends.abs() < DIVERGED)).sum())
     outcome = f"{diverged / PATHS:.1%} of paths diverge, so its moments blow up"
     if not diverged:
         outcome = f"none of {PATHS:,} paths diverges, and E X^2 is {float((ends**2).mean()):.2g}"
@@ -102,12 +111,14 @@ def positivity(scheme: Scheme, candidates: Sequence[Problem], seed: int) -> Find
     shares = {}
     for problem in candidates:
         positive = problem.setup().x0[0] > 0
-        states = torch.cat([_states(scheme, problem, n, PATHS, seed) for n in (1, 4, 16)])
-        shares[problem.name] = float(
+        seconds = CLAIM_SECONDS if scheme.positive else NOTE_SECONDS
+        paths = _price(scheme, problem, sum(POSITIVITY_STEPS)).paths_within(seconds, GROUPS, PATHS)
+        states = torch.cat([_states(scheme, problem, n, paths, seed) for n in POSITIVITY_STEPS])
+        shares[f"{paths:,} on {problem.name}"] = float(
             (~(states[..., positive] >= 0)).any(dim=(0, 2)).double().mean()
         )
     reason = "Paths that leave the positive half-line, with 1, 4 or 16 steps: "
-    reason += ", ".join(f"{share:.1%} on {name}" for name, share in shares.items()) + "."
+    reason += ", ".join(f"{share:.1%} of {name}" for name, share in shares.items()) + "."
     finding = _note("positivity", "Positivity", reason, estimate=max(shares.values()))
     if not scheme.positive:
         return finding
@@ -140,15 +151,18 @@ def square_root_models(scheme: Scheme, seed: int) -> Finding:
 
 
 def single_precision(scheme: Scheme, problem: Problem, seed: int) -> Finding:
-    name, statement, steps = "float32", "Single precision", 256
-    double = _states(scheme, problem, steps, 64, seed)[-1]
+    name, statement, steps, paths = "float32", "Single precision", 256, LANES
+    if _price(scheme, problem, 2 * steps).per_path * paths > NOTE_SECONDS:
+        steps //= 8
+    double = _states(scheme, problem, steps, paths, seed)[-1]
     try:
-        single = _states(scheme, problem, steps, 64, seed, "float32")[-1]
+        single = _states(scheme, problem, steps, paths, seed, "float32")[-1]
     except (InputError, RuntimeError, TypeError) as error:
         return _note(name, statement, f"It does not run in float32: {error}")
     gap = float((single - double).norm() / double.norm())
-    usual = np.finfo(np.float32).eps * math.sqrt(steps)
-    judged = "as rounding explains" if gap <= 10 * usual else "far more than rounding explains"
+    # Roundings add up like a random walk, and a step has up to a hundred of them.
+    explained = np.finfo(np.float32).eps * math.sqrt(100 * steps)
+    judged = "as rounding explains" if gap <= explained else "far more than rounding explains"
     reason = f"On {problem.name} with {steps} steps, float32 is {gap:.1g} from float64, {judged}."
     return _note(name, statement, reason, estimate=gap)
 
@@ -164,6 +178,7 @@ def level_variances(trials: Sequence[Trial]) -> Finding:
         )
     problem = min(betas, key=betas.__getitem__)
     beta = betas[problem]
+    # A level costs like 1 / h, so beta = 1 is the border. These are the midpoints to 2 and to 0.
     cost = "eps^-2" if beta > 1.5 else "eps^-2 log^2 eps"
     reason = f"They fall like h^{beta:.2f} at worst (on {problem}), so MLMC costs about {cost}."
     if beta < 0.5:
@@ -182,15 +197,18 @@ def level_variances(trials: Sequence[Trial]) -> Finding:
 
 def work_precision(trial: Trial, seed: int) -> Finding:
     """Times are those of this machine, and differ from run to run."""
+    name, statement = "work and precision", "Work and precision"
     problem, series, speeds = trial.case.problem, [], {}
     quantity = ERRORS if problem.exact else DIFFERENCES
     steps = ladder(trial.paths.pilot.first // 2, 6)
-    rivals = [BUILT_IN[name] for name in PEERS if name != trial.scheme.name]
+    rivals = [BUILT_IN[peer] for peer in PEERS if peer != trial.scheme.name]
     for scheme in (trial.scheme, *(rival for rival in rivals if rival.covers(trial.classes))):
         compiling = trial.bench.setup.runtime.compiling(True)
         bench = trial.bench if scheme is trial.scheme else Bench(problem, scheme, compiling)
         run = Convergence(bench, steps, seed, truth=quantity == ERRORS)
-        if scheme is not trial.scheme and run.price.per_path * GROUPS > RIVAL_SECONDS:
+        if run.price.per_path * GROUPS > NOTE_SECONDS:
+            if scheme is trial.scheme:
+                return _note(name, statement, f"Not timed, since {problem.name} is too large.")
             continue
         run.add(run.price.paths_within(TIMING_SECONDS, GROUPS, PATHS // 8))
         curve = run.strong(quantity).series(scheme.name)
@@ -206,7 +224,7 @@ def work_precision(trial: Trial, seed: int) -> Finding:
         f"RMS {_AXES[quantity]}",
         tuple(series),
     )
-    return _note("work and precision", "Work and precision", f"{reason}.", plots=(plot,))
+    return _note(name, statement, f"{reason}.", plots=(plot,))
 
 
 def _seconds_per_step(bench: Bench) -> float:

@@ -24,6 +24,7 @@ Draw = Callable[..., Tensor]
 # In the equation's own units. With these, the drift and the noise each move a path by about
 # 1/2, and each coefficient changes by about its own size along the way.
 DRIFT_HEIGHT, NOISE_HEIGHT, WAVE_NUMBER = 0.8, 0.7, 1.5
+MOST_PRINTED_TERMS = 1000
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Units:
 
 class _Coefficient(NamedTuple):
     function: Callable[[Tensor, Tensor], Tensor]
-    formula: list[str]
+    formula: Callable[[], list[str]]
 
 
 class _Waves:
@@ -85,11 +86,13 @@ def _drift(d: int, draw: Draw, units: Units) -> _Coefficient:
     linear = shortened(draw(d, d) / (2 * d * units.duration))
     coupling = WAVE_NUMBER * draw(d, d) / (d**0.5 * units.size)
     waves, x = _Waves(draw, coupling, DRIFT_HEIGHT * units.drift, units), names("x", d)
-    parts = zip(products(linear.T, x), waves.entries(x), strict=True)
-    sums = [f"{line} + {wave}".replace("+ -", "- ") for line, wave in parts]
-    return _Coefficient(
-        lambda t, x: x @ linear.to(x) + waves(t, x), assignments(names("a", d), sums)
-    )
+
+    def formula() -> list[str]:
+        parts = zip(products(linear.T, x), waves.entries(x), strict=True)
+        sums = [f"{line} + {wave}".replace("+ -", "- ") for line, wave in parts]
+        return assignments(names("a", d), sums)
+
+    return _Coefficient(lambda t, x: x @ linear.to(x) + waves(t, x), formula)
 
 
 def _entrywise_diffusion(noise: str, d: int, draw: Draw, units: Units) -> _Coefficient:
@@ -100,7 +103,7 @@ def _entrywise_diffusion(noise: str, d: int, draw: Draw, units: Units) -> _Coeff
         coupling = torch.zeros(d, dtype=torch.float64) if noise == "additive" else draw(d)
     waves = _Waves(draw, WAVE_NUMBER * coupling / units.size, NOISE_HEIGHT * units.noise, units)
     diagonal = [f"b{i + 1}_{i + 1}" for i in range(d)]
-    return _Coefficient(waves, assignments(diagonal, waves.entries(names("x", d))))
+    return _Coefficient(waves, lambda: assignments(diagonal, waves.entries(names("x", d))))
 
 
 def _as_matrix(entrywise: _Coefficient) -> _Coefficient:
@@ -110,8 +113,10 @@ def _as_matrix(entrywise: _Coefficient) -> _Coefficient:
 def _full_diffusion(noise: str, d: int, m: int, draw: Draw, units: Units) -> _Coefficient:
     wave_number = 0.0 if noise == "additive" else WAVE_NUMBER / (d**0.5 * units.size)
     waves = _Waves(draw, wave_number * draw(d, d * m), NOISE_HEIGHT * units.noise / m**0.5, units)
-    formula = assignments(_entry_names(d, m), waves.entries(names("x", d)))
-    return _Coefficient(lambda t, x: waves(t, x).view(-1, d, m), formula)
+    return _Coefficient(
+        lambda t, x: waves(t, x).view(-1, d, m),
+        lambda: assignments(_entry_names(d, m), waves.entries(names("x", d))),
+    )
 
 
 def _commuting_diffusion(d: int, m: int, draw: Draw, units: Units) -> _Coefficient:
@@ -132,18 +137,20 @@ def _commuting_diffusion(d: int, m: int, draw: Draw, units: Units) -> _Coefficie
         sheared = columns + (shear.to(x) * z[:, :1].cos())[:, :, None] * columns[:, :1]
         return basis.to(x) @ sheared
 
-    z, y, c = (names(letter, d) for letter in "zyc")
-    bent = [f"{z_i} - ({s:g})*sin(z1)" for z_i, s in zip(z, shear.tolist(), strict=True)]
-    # Entry (i, j) is a combination of the diagonal fields c, and of c1 cos(z1) from the shear.
-    direct = basis[:, None, :] * mixture.T
-    from_shear = (basis @ shear)[:, None, None] * mixture[0, :, None]
-    entries = products(torch.cat([direct, from_shear], 2).flatten(0, 1), [*c, "c1*cos(z1)"])
-    formula = [
-        *assignments(z, products(inverse, names("x", d))),
-        *assignments(y, ["z1", *bent[1:]]),
-        *assignments(c, diagonal.entries(y)),
-        *assignments(_entry_names(d, m), entries),
-    ]
+    def formula() -> list[str]:
+        z, y, c = (names(letter, d) for letter in "zyc")
+        bent = [f"{z_i} - ({s:g})*sin(z1)" for z_i, s in zip(z, shear.tolist(), strict=True)]
+        # Entry (i, j) is a combination of the diagonal fields c, and of c1 cos(z1) from the shear.
+        direct = basis[:, None, :] * mixture.T
+        from_shear = (basis @ shear)[:, None, None] * mixture[0, :, None]
+        entries = products(torch.cat([direct, from_shear], 2).flatten(0, 1), [*c, "c1*cos(z1)"])
+        return [
+            *assignments(z, products(inverse, names("x", d))),
+            *assignments(y, ["z1", *bent[1:]]),
+            *assignments(c, diagonal.entries(y)),
+            *assignments(_entry_names(d, m), entries),
+        ]
+
     return _Coefficient(diffusion, formula)
 
 
@@ -192,9 +199,10 @@ def generic_problem(
     x0 = shortened(units.size * draw(dim))
     correlation = _correlation(noise_dim, draw) if correlated else None
 
-    formula = [*drift.formula, *diffusion.formula]
-    if correlation is not None:
-        formula.append(f"correlation = {correlation.tolist()}")
+    formula = []
+    if dim * dim * noise_dim <= MOST_PRINTED_TERMS:
+        formula = [*drift.formula(), *diffusion.formula()]
+        formula += [] if correlation is None else [f"correlation = {correlation.tolist()}"]
     return Problem(
         SDE(drift.function, diffusion.function, dim, correlation=correlation),
         x0,
