@@ -11,12 +11,13 @@ from torch import Tensor
 from kolmoverify import arguments, progress
 from kolmoverify.errors import InputError, NotReachedWarning
 from kolmoverify.multilevel.levels import Grids
+from kolmoverify.multilevel.limits import Limits, Refuted
 from kolmoverify.multilevel.payoff_dates import dates_of
 from kolmoverify.multilevel.payoffs import Payoff, reader
 from kolmoverify.multilevel.planning import BIAS_LEVELS
 from kolmoverify.multilevel.result import Estimate, summarise
 from kolmoverify.multilevel.rounding import in_float64
-from kolmoverify.multilevel.run import Limits, Run
+from kolmoverify.multilevel.run import Run
 from kolmoverify.multilevel.sampler import LevelSampler
 from kolmoverify.noise import MAX_STEPS
 from kolmoverify.runtime import Runtime
@@ -88,14 +89,13 @@ def mlmc(
     limits = Limits(rmse / unit, least_steps, max_steps, max_cost, single_level, unit)
     run = Run(sampler, grids, limits, refinement, exact)
     with progress.task("Multilevel Monte Carlo") as show:
-        obstacle = run.finish(show)
+        run.finish(show)
     if own.are_hidden:
-        run.is_refuted = True
-        obstacle = (
+        run.obstacle = Refuted(
             "the payoff's update takes t out of torch, where no scan shows when it acts: "
             "list those times in PathFunctional(..., dates=), or pass dates=[] if there are none"
         )
-    estimate = summarise(run, obstacle, time.perf_counter() - started)
+    estimate = summarise(run, time.perf_counter() - started)
     if not estimate.reached:
         message = f"rmse={rmse:g} was not reached: {estimate.reason}."
         warnings.warn(message, NotReachedWarning, stacklevel=2)

@@ -85,6 +85,17 @@ class Ladder:
         self.paths_differ = False
         self._power_sums = PowerSums(sampler)
 
+    def tilted(self, tilt: Tilt, centre: float, coarsest: int) -> "Ladder":
+        """A ladder without samples, whose first rung is on the grid of this one's `coarsest`."""
+        first = self.splits(coarsest)
+        return Ladder(
+            self.sampler, self.grids, self.refinement, first_splits=first, tilt=tilt, centre=centre
+        )
+
+    @property
+    def plain_share(self) -> float:
+        return 1.0 if self.tilt is None else self.tilt.plain_share
+
     def splits(self, number: int) -> int:
         return self.first_splits * self.refinement**number
 

@@ -26,6 +26,7 @@ COMMON_QUANTILE = 0.98
 # grid to the fine one, and by up to half more. That fall is taken as 2 at most, or if unknown.
 EXTRAPOLATION, MOST_CLOSER = 1.5, 2.0
 MISJUDGED = 30.0  # a tilt that is fitted to a chance this far off is about 0.6 deviations off
+MISJUDGED_UNTILTED = 4.0  # beyond it, the outcome may need a tilt after all
 LEAST_PART = 0.1
 UNSTABLE_RATIO = 30.0  # between the states on two grids; a true tail moves both alike
 # The weights of paths about 5 and 9 standard deviations out.
@@ -104,7 +105,7 @@ class Outcomes:
             tolerance = 0.0  # or plain paths would report a value with no error at all
         for sizes in (self.fine.abs(), (self.fine - self.coarse).abs()):
             tail = self.tail_chances(sizes)
-            if tail @ sizes > tolerance and tail @ sizes**2 > TAIL_SHARE * (
+            if MISJUDGED * (tail @ sizes) > tolerance and tail @ sizes**2 > TAIL_SHARE * (
                 self.chances @ sizes**2
             ):
                 return True
@@ -136,12 +137,13 @@ class Outcomes:
                 stands_apart = not (found[~is_met] > top / APART).any()
                 yield Unweighed(top, most, stands_apart and int(is_met.sum()) < TELLING_HITS)
 
-    def is_too_coarse(self, discovered: "Outcomes", tolerance: float) -> bool:
+    def is_too_coarse(self, discovered: "Outcomes", tolerance: float, is_tilted: bool) -> bool:
         """Whether an outcome that matters would have a far other chance on finer grids than these.
 
         Few Euler steps put the upper tail of a product too far out, and the lower one too near. The
         distance to the upper one, in standard deviations, is extrapolated from the two grids.
         """
+        borne = MISJUDGED if is_tilted else MISJUDGED_UNTILTED
         for sign, top in self._bands(discovered, tolerance):
             fine, coarse = (
                 float(self._parts(sign * f, top).sum()) for f in (self.fine, self.coarse)
@@ -154,7 +156,7 @@ class Outcomes:
                 distance = _distance(fine / top)
                 closer = _distance(coarse / top) - distance if coarse else MOST_CLOSER
                 limit = max(0.0, distance - EXTRAPOLATION * min(closer, MOST_CLOSER))
-                if top * math.exp(-(limit**2) / 2) > max(tolerance, MISJUDGED * fine):
+                if top * math.exp(-(limit**2) / 2) > max(tolerance, borne * fine):
                     return True
         return False
 

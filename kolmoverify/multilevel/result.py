@@ -86,7 +86,7 @@ class Estimate:
         )
 
 
-def summarise(run: Run, obstacle: str, seconds: float) -> Estimate:
+def summarise(run: Run, seconds: float) -> Estimate:
     ladder, planner = run.ladder, run.planner
     rungs, coarsest = ladder.rungs, planner.coarsest
     levels, unit = [], run.limits.unit
@@ -108,6 +108,7 @@ def summarise(run: Run, obstacle: str, seconds: float) -> Estimate:
         levels.append(row)
     # Twice the usual bound, since payoffs are skewed and the finest levels have few samples.
     telescopes = all(level.telescoping < 2 * quantile() for level in levels[coarsest + 1 :])
+    obstacle = str(run.obstacle or "")
     if not telescopes:
         obstacle = obstacle or (
             "a step size gives one mean as the fine path and another as the coarse: check that the "
@@ -122,7 +123,7 @@ def summarise(run: Run, obstacle: str, seconds: float) -> Estimate:
         reason=obstacle,
         standard_error=unit * math.sqrt(planner.variance),
         bias=unit * run.bias,
-        samples=run.other_paths + sum(rung.paths for rung in rungs),
+        samples=run.spent.paths + sum(rung.paths for rung in rungs),
         cost=run.cost,
         seconds=seconds,
         alpha=alpha.rate if alpha else None,

@@ -2,50 +2,46 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from kolmoverify.evidence import Moments
-from kolmoverify.multilevel.ladder import SAMPLES_PER_KURTOSIS, Ladder, Rung
-from kolmoverify.multilevel.levels import Grids, Level
+from kolmoverify.multilevel.cross_checks import CrossChecks
+from kolmoverify.multilevel.ladder import Ladder, Rung
+from kolmoverify.multilevel.levels import Grids
+from kolmoverify.multilevel.limits import (
+    LEAST_PILOT_PATHS,
+    SEARCH_STREAM,
+    STATES_STREAM,
+    Limits,
+    NotReached,
+    Refuted,
+    Spent,
+    pilot_paths,
+)
 from kolmoverify.multilevel.planning import BIAS_LEVELS, PLAINLY, Planner, Wanted
 from kolmoverify.multilevel.sampler import LevelSampler
 from kolmoverify.multilevel.stalling import steps_that_keep_the_drift
 from kolmoverify.multilevel.tails import FIRST_PATHS, MOST_PATHS, Tails, search_tails
 
-PILOT_PATHS, LEAST_PILOT_PATHS, PILOT_COST = 2048, 128, 2**20
 LEAST_FINEST_STEPS = 32  # on fewer, a few levels can agree by accident
+MOST_UNSTABLE_STEPS = 2**16
+GROWTH = 16  # a variance is measured again before its samples grow by more
 LEAST_SEARCH_STEPS = 16  # fewer Euler steps cannot reach the tails of a product
 SEARCH_REFINEMENT, MOST_SEARCH_STEPS = 4, 2**12
+# A search that asks for more plain paths than this, on fewer steps than this, is done again.
 SUSPECT_PATHS, MOST_SUSPECT_STEPS = 2**30, 2**9
-LEAST_CHECK_PATHS = 256
-MOST_UNSTABLE_STEPS = 2**16
-# Levels that a staggered grid contradicts are refined so often and so far, before the run gives up.
-LEAST_CONTRADICTIONS, MOST_CONTRADICTED_STEPS = 3, 2**9
-GROWTH = 16  # a variance is measured again before its samples grow by more
 NEGLECTED = 0.5  # of the rmse: what an outcome may add to the mean, and still be passed over
-# Rung l draws from stream l.
-STATES_STREAM, ROUNDING_STREAM, FIRST_STAGGERED_STREAM, FIRST_SEARCH_STREAM = 64, 65, 128, 192
+ROUNDING_SHARE = 0.5  # of the allowed bias
+# Levels that a staggered grid contradicts are refined so often and so far, before the run gives up.
+LEAST_CONTRADICTIONS, LEAST_CONTRADICTED_STEPS = 3, 2**9
 
-
-class NotReached(Exception):
-    """The message says why, and what to do."""
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The levels that decide the bias have at least `least_steps`. The others are the user's.
-    Samples and `rmse` are multiples of the `unit`."""
-
-    rmse: float
-    least_steps: int = 1
-    max_steps: int = 2**20
-    max_cost: float = math.inf
-    single_level: bool = False
-    unit: float = 1.0
+Show = Callable[[float], None]
 
 
 class Run:
-    """`exact` is the same sampler in float64, if the job is in float32."""
+    """`exact` is the same sampler in float64, if the job is in float32.
+
+    `spent` counts the paths that are not in the ladder: of the checks, and of the pilot that came
+    before a tilt. `obstacle` is why the target was not reached.
+    """
 
     def __init__(
         self,
@@ -56,61 +52,72 @@ class Run:
         exact: LevelSampler | None = None,
     ) -> None:
         self.sampler, self.limits, self._exact = sampler, limits, exact
+        self.spent = Spent()
+        self.obstacle: NotReached | None = None
+        self._least_steps, self._rounding_bias = limits.least_steps, 0.0
+        self._searched_plain_paths = self._contradictions = 0
         self._start(Ladder(sampler, grids, refinement))
-        self._least_steps = limits.least_steps
-        self._confirmed: Rung | None = None
-        self._rounded: Rung | None = None
-        self._contradictions = 0
-        self.rounding = 0.0
-        """The bias that float32 adds."""
-        self.is_refuted = False
-        """A check showed that the levels say nothing of the error."""
-        self.other_paths = self.other_cost = self._searched_plain_paths = 0
-        """Of the checks, and of the pilot before a tilt."""
 
     @property
     def cost(self) -> int:
-        return self.ladder.cost + self.other_cost
+        return self.ladder.cost + self.spent.cost
 
     @property
     def bias(self) -> float:
-        return math.inf if self.is_refuted else self.planner.bias + self.rounding
+        # Until so many paths have run, an outcome that was found is in neither value nor error.
+        lacks_an_outcome = any(each.count < self.planner.least_paths for each in self.planner.terms)
+        if self.obstacle and (isinstance(self.obstacle, Refuted) or lacks_an_outcome):
+            return math.inf
+        return self.planner.bias + self._rounding_bias
 
     @property
     def plain_paths(self) -> float:
         """With the plain law, on grids that are fine enough to reach the tails."""
-        ladder = self.ladder
-        paths = sum(rung.paths for rung in ladder.rungs if rung.steps >= LEAST_SEARCH_STEPS)
-        return self._searched_plain_paths + paths * (ladder.tilt.plain_share if ladder.tilt else 1)
+        paths = sum(rung.paths for rung in self.ladder.rungs if rung.steps >= LEAST_SEARCH_STEPS)
+        return self._searched_plain_paths + paths * self.ladder.plain_share
 
-    def finish(self, show: Callable[[float], None] = lambda share: None) -> str:
-        """Sample until the target is met. Returns "" then, and otherwise why it is not."""
+    def finish(self, show: Show = lambda share: None) -> None:
+        """Sample until the target is met, or there is an `obstacle`."""
         try:
             self._settle()
             self._require_the_drift()
-            self._search_the_tails()
+            self._count_rare_outcomes()
             self._meet_the_target(show)
+            self._require_a_varying_payoff()
         except NotReached as obstacle:
-            return str(obstacle)
-        return ""
+            self.obstacle = obstacle
 
     def _start(self, ladder: Ladder) -> None:
-        self.ladder = ladder
+        self.ladder, self._checks = ladder, CrossChecks(ladder, self.limits, self.spent)
         self.planner = Planner(ladder, self.limits.rmse, single_level=self.limits.single_level)
+
+    # The levels that may decide the bias.
 
     def _settle(self) -> None:
         """Add levels until the finest are stable, and fine enough to decide the bias."""
         rungs, max_steps = self.ladder.rungs, self.limits.max_steps
         while len(rungs) <= BIAS_LEVELS or rungs[-1].steps < min(LEAST_FINEST_STEPS, max_steps):
-            self.ladder.extend(_pilot_paths(self.ladder.next_steps))
-        needed = self._least_steps * self.ladder.refinement ** (BIAS_LEVELS - 1)
-        if needed > max_steps:
-            raise self._refuted(
-                f"it takes {needed:,} steps per path to follow how the equation or the payoff "
-                f"varies in t: raise max_steps={max_steps:,}"
+            self.ladder.extend(pilot_paths(self.ladder.next_steps))
+        if self._least_steps > self._most_deciding_steps:
+            raise Refuted(
+                f"levels of fewer than {self._least_steps:,} steps miss a part of the equation or "
+                f"the payoff, and the bias needs finer ones: raise max_steps={max_steps:,}"
             )
-        while rungs[-BIAS_LEVELS].steps < self._least_steps or not self.planner.is_stable:
+        while self._is_unresolved or not self.planner.is_stable:
             self._add_level()
+
+    @property
+    def _most_deciding_steps(self) -> int:
+        """Of the coarsest of the levels that decide the bias."""
+        return self.limits.max_steps // self.ladder.refinement ** (BIAS_LEVELS - 1)
+
+    @property
+    def _is_unresolved(self) -> bool:
+        return self.ladder.rungs[-BIAS_LEVELS].steps < self._least_steps
+
+    def _refine_to(self, steps: int) -> None:
+        self._least_steps = max(self._least_steps, steps)
+        self._settle()
 
     def _first_stable(self, least_steps: int) -> int:
         """The coarsest rung with so many steps, from which on all are stable."""
@@ -122,60 +129,87 @@ class Run:
 
     def _require_the_drift(self) -> None:
         sampler, rungs = self._exact or self.sampler, self.ladder.rungs
-        level = rungs[self._first_stable(1)].level.alone
+        level, most = rungs[self._first_stable(1)].level.alone, self._most_deciding_steps
         samples = next(sampler.blocks(level, range(LEAST_PILOT_PATHS), STATES_STREAM))
-        self._count(len(samples.paths), level)
-        most = self.limits.max_steps // self.ladder.refinement ** (BIAS_LEVELS - 1)
+        self.spent.add(len(samples.paths), len(samples.paths) * level.cost)
         for states in (samples.start, samples.ends[0]):
             grid = rungs[-BIAS_LEVELS].level.fine
             steps = steps_that_keep_the_drift(sampler.stepper, states, grid, most)
             if steps is None:
-                raise self._refuted(
+                raise Refuted(
                     f"scheme={sampler.stepper.scheme.name!r} moves the paths by much less than the "
                     f"drift does, even at {most:,} steps: use a scheme that does not tame it, or "
                     "units in which the state is near 1"
                 )
-            self._least_steps = max(self._least_steps, steps)
-            self._settle()
+            self._refine_to(steps)
 
-    def _search_the_tails(self) -> None:
-        ladder = self.ladder
-        if not ladder.paths_differ:
-            return
-        number = self._first_stable(max(LEAST_SEARCH_STEPS, self._least_steps))
-        tails = self._tails_on(ladder.rungs[number])
-        while _wants_finer_grids(tails, steps := ladder.rungs[number].steps):
-            if steps * SEARCH_REFINEMENT > MOST_SEARCH_STEPS:
-                raise self._refuted(
-                    f"the chance of a rare outcome still changes much from level to level at "
-                    f"{steps:,} steps: use a scheme that is more accurate in the tails"
+    def _add_level(self) -> None:
+        steps, finest, limits = self.ladder.next_steps, self.ladder.rungs[-1], self.limits
+        if not self.planner.is_stable and steps > min(limits.max_steps, MOST_UNSTABLE_STEPS):
+            if not finest.blown_up:
+                raise Refuted(
+                    f"the levels still disagree at {finest.steps:,} steps: use a stabler scheme"
                 )
-            self._least_steps = max(self._least_steps, steps * SEARCH_REFINEMENT)
-            self._settle()
-            number = self._first_stable(self._least_steps)
-            tails = self._tails_on(ladder.rungs[number])
-        if tails.unbounded:
-            raise self._refuted(
-                "the payoff grows as fast as its outcomes get rare, out to 9 standard deviations "
-                "of the noise, so its mean may be infinite: cap the payoff"
+            raise Refuted(
+                f"{finest.blown_up:,} of {finest.paths:,} paths or payoffs are not finite even at "
+                f"{finest.steps:,} steps: use a stabler scheme, and check the payoff's domain"
             )
+        if steps > limits.max_steps:
+            raise self._past(f"max_steps={limits.max_steps:,}")
+        if self.cost + 2 * steps * LEAST_PILOT_PATHS > limits.max_cost:
+            raise self._past(f"max_cost={limits.max_cost:g}")
+        self.ladder.extend(pilot_paths(steps))
+
+    def _past(self, limit: str) -> NotReached:
+        """Why a level was needed that this limit forbids."""
+        if self.planner.is_stable and not self.planner.converges:
+            return Refuted(
+                "the differences between the levels do not fall, up to "
+                f"{self.ladder.rungs[-1].steps:,} steps: check that the scheme and the payoff have "
+                f"a limit, or raise {limit}"
+            )
+        if self._is_unresolved:
+            return Refuted(f"levels of under {self._least_steps:,} steps mislead: raise {limit}")
+        return NotReached(
+            f"the bias is still {self.limits.shown(self.bias)}: raise {limit}, or rmse"
+        )
+
+    # Outcomes that the pilots did not meet.
+
+    def _count_rare_outcomes(self) -> None:
+        number, tails = self._search_the_tails()
         if tails.tilt is not None:
-            self.other_paths += sum(rung.paths for rung in ladder.rungs)
-            self.other_cost += ladder.cost
-            self._start(
-                Ladder(
-                    self.sampler,
-                    ladder.grids,
-                    ladder.refinement,
-                    first_splits=ladder.splits(number - 1),
-                    tilt=tails.tilt,
-                    centre=tails.centre,
-                )
-            )
+            plain = self.ladder
+            self.spent.add(sum(rung.paths for rung in plain.rungs), plain.cost)
+            self._start(plain.tilted(tails.tilt, tails.centre, coarsest=number - 1))
             self._settle()
-        plain_share = 1.0 if tails.tilt is None else tails.tilt.plain_share
-        self.planner.largest = tails.largest / plain_share
-        self.planner.least_paths = math.ceil(tails.least_paths / plain_share)
+        self.ladder.paths_differ |= tails.largest > 0
+        self.planner.largest = tails.largest / self.ladder.plain_share
+        self.planner.least_paths = math.ceil(tails.least_paths / self.ladder.plain_share)
+
+    def _search_the_tails(self) -> tuple[int, Tails]:
+        """The first rung that is fine enough to judge them, and what was found there."""
+        while True:
+            number = self._first_stable(max(LEAST_SEARCH_STEPS, self._least_steps))
+            rung = self.ladder.rungs[number]
+            tails = self._tails_on(rung)
+            if tails.unbounded:
+                raise Refuted(
+                    "the payoff grows as fast as its outcomes get rare, out to 9 standard "
+                    "deviations of the noise, so its mean may be infinite: cap the payoff"
+                )
+            # A huge outcome that cannot be weighed may be the scheme's own, as when large noise
+            # takes a coarse Euler step below zero.
+            is_suspect = tails.least_paths > SUSPECT_PATHS and rung.steps < MOST_SUSPECT_STEPS
+            if not (tails.too_coarse or is_suspect):
+                return number, tails
+            if rung.steps * SEARCH_REFINEMENT > MOST_SEARCH_STEPS:
+                raise Refuted(
+                    "the chance of a rare outcome still changes much from level to level at "
+                    f"{rung.steps:,} steps: check that paths cannot explode, or use a scheme that "
+                    "is more accurate in the tails"
+                )
+            self._refine_to(rung.steps * SEARCH_REFINEMENT)
 
     def _tails_on(self, rung: Rung) -> Tails:
         affordable = min(MOST_PATHS, (self.limits.max_cost - self.cost) / rung.level.cost)
@@ -183,51 +217,65 @@ class Run:
             self.sampler,
             rung.level,
             tolerance=NEGLECTED * self.limits.rmse,
-            stream=FIRST_SEARCH_STREAM + rung.stream,
+            stream=SEARCH_STREAM + rung.stream,
             most_paths=max(FIRST_PATHS, int(affordable)),
         )
-        self._count(tails.paths, rung.level)
+        self.spent.add(tails.paths, tails.paths * rung.level.cost)
         self._searched_plain_paths += tails.plain_paths
         return tails
 
-    def _meet_the_target(self, show: Callable[[float], None]) -> None:
-        planner, max_cost = self.planner, self.limits.max_cost
+    def _require_a_varying_payoff(self) -> None:
+        terms = self.planner.terms
+        if self.ladder.paths_differ and not any(term.m2 > 0 for term in terms):
+            raise NotReached(
+                f"the payoff was the same on all {terms[0].count:,} paths, and on paths with far "
+                "larger noise. A rarer outcome may have been missed: check the payoff"
+            )
+
+    # The samples of the sum.
+
+    def _meet_the_target(self, show: Show) -> None:
+        planner, rungs = self.planner, self.ladder.rungs
+        rounded = confirmed = 0  # how many rungs there were at these checks
         while True:
-            if not planner.is_stable:
-                self._add_level()
-                continue
-            self._measure_rounding()
-            if planner.has_endless_variance:
-                raise self._refuted(
-                    "a few of millions of paths carry the payoff's variance, so that or the mean "
-                    "may be infinite: cap the payoff"
-                )
-            for_variances, for_target = planner.for_variances(), planner.for_target()
-            wanted = for_variances or planner.for_bias()
-            # More levels only add to this, so a hopeless target is given up at once.
-            expected = self.cost + max(planner.cost_of(wanted), planner.cost_of(for_target))
-            # A variance that is not yet known can make it seem hopeless.
-            if (
-                self.cost + planner.cost_of(for_variances) if for_variances else expected
-            ) > max_cost:
-                raise self._too_costly(expected)
+            self._settle()
+            if rounded < len(rungs):  # more steps round more often
+                self._measure_rounding()
+                rounded = len(rungs)
+            for_target = planner.for_target()
+            wanted, expected = self._wanted_first(for_target)
             if wanted:
                 self._sample(wanted, expected, show)
             elif self.bias > planner.allowed:
                 self._add_level()
-            elif self._confirmed is not self.ladder.rungs[-1]:
+            elif confirmed < len(rungs):
+                confirmed = len(rungs)
                 self._confirm()
             elif for_target:
                 self._sample(for_target, expected, show)
             else:
-                break
-        if self.ladder.paths_differ and not any(term.m2 > 0 for term in planner.terms):
-            raise NotReached(
-                f"the payoff was the same on all {planner.terms[0].count:,} paths, and on paths "
-                "with five times the noise. A rarer outcome may have been missed: check the payoff"
-            )
+                return
 
-    def _sample(self, wanted: Wanted, expected: float, show: Callable[[float], None]) -> None:
+    def _wanted_first(self, for_target: Wanted) -> tuple[Wanted, float]:
+        """The paths that it takes to know the variances, or else the bias. Also returns the least
+        that the whole run will cost, and gives up at once if that is too much."""
+        planner = self.planner
+        if planner.has_endless_variance:
+            raise Refuted(
+                "a few of millions of paths carry the payoff's variance, so that or the mean may "
+                "be infinite: cap the payoff"
+            )
+        for_variances = planner.for_variances()
+        wanted = for_variances or planner.for_bias()
+        certain = self.cost + planner.cost_of(wanted)
+        expected = max(certain, self.cost + planner.cost_of(for_target))
+        # A variance that is not yet known can make a target seem hopeless.
+        least = certain if for_variances else expected
+        if least > self.limits.max_cost:
+            raise NotReached(self.limits.too_costly(expected))
+        return wanted, expected
+
+    def _sample(self, wanted: Wanted, expected: float, show: Show) -> None:
         for term, paths in sorted(wanted.items()):
             rung = self.ladder.rungs[term.rung]
             most = GROWTH * rung.paths
@@ -240,128 +288,34 @@ class Run:
             if paths > most and self.planner.least_paths > rung.paths:
                 return  # the cheap terms go first, and may show that the rest is in vain
 
-    def _add_level(self) -> None:
-        steps, finest, limits = self.ladder.next_steps, self.ladder.rungs[-1], self.limits
-        if not self.planner.is_stable and steps > min(limits.max_steps, MOST_UNSTABLE_STEPS):
-            if not finest.blown_up:
-                raise NotReached(
-                    f"the levels still disagree at {finest.steps:,} steps: use a stabler scheme"
-                )
-            raise NotReached(
-                f"{finest.blown_up:,} of {finest.paths:,} paths or payoffs are not finite even at "
-                f"{finest.steps:,} steps: use a stabler scheme, and check the payoff's domain"
-            )
-        if steps > limits.max_steps:
-            limit = f"max_steps={limits.max_steps:,}"
-        elif self.cost + 2 * steps * LEAST_PILOT_PATHS > limits.max_cost:
-            limit = f"max_cost={limits.max_cost:g}"
-        else:
-            self.ladder.extend(_pilot_paths(steps))
-            return
-        if self.planner.is_stable and not self.planner.converges:
-            raise NotReached(
-                f"the differences between the levels do not fall, up to {finest.steps:,} steps: "
-                f"check that the scheme and the payoff have a limit, or raise {limit}"
-            )
-        if self.ladder.rungs[-BIAS_LEVELS].steps < self._least_steps:
-            raise self._refuted(f"levels below {self._least_steps:,} steps mislead: raise {limit}")
-        raise NotReached(f"the bias is still {self.bias * limits.unit:.2g}: raise {limit}, or rmse")
-
     def _confirm(self) -> None:
-        """Check the finest level against a grid that is no refinement of the others."""
-        ladder, (below, finest) = self.ladder, self.ladder.rungs[-2:]
-        stream = FIRST_STAGGERED_STREAM + finest.stream
-        rung = Rung(Level.staggered(below.level.fine), below.steps, stream)
-
-        def more(paths: int) -> Moments:
-            ladder.sample(rung, paths)
-            self._count(paths, rung.level)
-            return rung.difference
-
-        gap = self._measured(more, rung.level, self.planner.allowed)
+        """If a grid that is no refinement of the others disagrees, ask for a finer level."""
+        (below, finest), allowed = self.ladder.rungs[-2:], self.planner.allowed
+        gap = self._checks.staggered_gap(below, noise=allowed)
         # The staggered grid has the steps of the level below, and may have all of its bias.
-        bias_below = self.planner.allowed + abs(finest.difference.mean)
-        if abs(gap.mean) - PLAINLY * gap.standard_error <= bias_below:
-            self._confirmed = finest
+        if abs(gap.mean) - PLAINLY * gap.standard_error <= allowed + abs(finest.difference.mean):
             return
         self._contradictions += 1
-        is_settled = finest.steps >= MOST_CONTRADICTED_STEPS
-        is_last = ladder.next_steps > self.limits.max_steps
-        if is_last or (is_settled and self._contradictions >= LEAST_CONTRADICTIONS):
-            raise self._refuted(
+        persists = (
+            self._contradictions >= LEAST_CONTRADICTIONS
+            and finest.steps >= LEAST_CONTRADICTED_STEPS
+        )
+        if persists or self.ladder.next_steps > self.limits.max_steps:
+            raise Refuted(
                 f"moving a grid of {below.steps:,} steps changes the mean by "
-                f"{abs(gap.mean) * self.limits.unit:.2g}. If the payoff or the equation acts at "
-                "certain times, list them in its dates="
+                f"{self.limits.shown(gap.mean)}. If the payoff or the equation acts at certain "
+                "times, list them in its dates="
             )
-        self.is_refuted = True  # in case no level can be added
-        self._add_level()
-        self.is_refuted = False
+        self._refine_to(self.ladder.rungs[-BIAS_LEVELS].steps * self.ladder.refinement)
 
     def _measure_rounding(self) -> None:
-        """Once for each finest level, since more steps round more often."""
-        exact, ladder, finest = self._exact, self.ladder, self.ladder.rungs[-1]
-        if exact is None or self._rounded is finest:
+        if self._exact is None:
             return
-        self._rounded, level, moments = finest, finest.level.alone, Moments()
-
-        def more(count: int) -> Moments:
-            nonlocal moments
-            paths = range(moments.count, moments.count + count)
-            rounded, unrounded = (
-                sampler.terms(level, paths, ROUNDING_STREAM, tilt=ladder.tilt, centre=ladder.centre)
-                for sampler in (self.sampler, exact)
-            )
-            self._count(2 * count, level)
-            moments += Moments.of(rounded - unrounded)
-            return moments
-
-        allowed = self.planner.allowed
-        change = self._measured(more, level, allowed / (2 * PLAINLY))
-        self.rounding = math.hypot(change.mean, change.standard_error)
-        if not self.rounding <= allowed / 2:
+        finest, allowed = self.ladder.rungs[-1], ROUNDING_SHARE * self.planner.allowed
+        change = self._checks.rounding(finest, self._exact, noise=allowed / PLAINLY)
+        self._rounding_bias = math.hypot(change.mean, change.standard_error)
+        if not self._rounding_bias <= allowed:
             raise NotReached(
-                f"rounding to float32 moves the mean by {abs(change.mean) * self.limits.unit:.2g} "
-                f"on {finest.steps:,} steps: use dtype=torch.float64"
+                f"rounding to float32 moves the mean by {self.limits.shown(change.mean)} on "
+                f"{finest.steps:,} steps: use dtype=torch.float64"
             )
-
-    def _measured(self, more: Callable[[int], Moments], level: Level, noise: float) -> Moments:
-        """Draw `more` until their mean is known to within `noise`, or is plainly larger."""
-        payoff, paths = self.ladder.rungs[-1].fine, LEAST_CHECK_PATHS
-        if payoff.m2 > 0:  # enough for the outcomes that carry the payoff's variance
-            paths = max(paths, math.ceil(SAMPLES_PER_KURTOSIS * payoff.kurtosis))
-        sample = more(min(paths, _pilot_paths(level.cost)))
-        while (
-            sample.standard_error > noise > abs(sample.mean) - 2 * PLAINLY * sample.standard_error
-        ):
-            paths = math.ceil(min(sample.variance / noise**2, GROWTH * sample.count))
-            paths = max(paths - sample.count, sample.count // 4)
-            if self.cost + paths * level.cost > self.limits.max_cost:
-                raise self._too_costly(self.cost + paths * level.cost)
-            sample = more(paths)
-        return sample
-
-    def _count(self, paths: int, level: Level) -> None:
-        self.other_paths += paths
-        self.other_cost += paths * level.cost
-
-    def _too_costly(self, cost: float) -> NotReached:
-        # Until so many paths have run, an outcome that was found is in neither value nor error.
-        self.is_refuted = self.planner.terms[-1].count < self.planner.least_paths
-        return NotReached(
-            f"it takes {cost:.0e} steps or more: raise max_cost={self.limits.max_cost:g}, or rmse"
-        )
-
-    def _refuted(self, reason: str) -> NotReached:
-        self.is_refuted = True
-        return NotReached(reason)
-
-
-def _wants_finer_grids(tails: Tails, steps: int) -> bool:
-    """A huge outcome that cannot be weighed may be the scheme's own, as when large noise takes a
-    coarse Euler step below zero."""
-    is_suspect = tails.least_paths > SUSPECT_PATHS and steps < MOST_SUSPECT_STEPS
-    return (tails.too_coarse or is_suspect) and not tails.unbounded
-
-
-def _pilot_paths(steps: int) -> int:
-    return max(LEAST_PILOT_PATHS, min(PILOT_PATHS, PILOT_COST // steps))

@@ -12,12 +12,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from kolmoverify.multilevel.fitting import fitted, gain
 from kolmoverify.multilevel.leads import distinct, gap, new_leads, refined, time_profile
 from kolmoverify.multilevel.levels import Level
 from kolmoverify.multilevel.outcomes import UNSEEN, Outcomes, effective_count
 from kolmoverify.multilevel.sampler import LevelSampler, Samples
 from kolmoverify.multilevel.tilts import Tilt
-from kolmoverify.multilevel.trial_tilts import COMPONENTS_PER_LEAD, VERY_WIDE, TrialTilts
+from kolmoverify.multilevel.trial_tilts import COMPONENTS_PER_LEAD, TrialTilts
 
 FIRST_PATHS, MOST_PATHS, MOST_MODES_HELD = 2048, 2**17, 2**23
 MANY_NOISES = 16  # beyond these, the first round has half the paths
@@ -29,8 +30,7 @@ SETTLED_WITHIN = 1.5  # standard deviations, that a lead moves across its ray
 PLAIN, SURVEY, SCALED = 0.15, 0.35, 0.5
 # The shares in the final tilt. The first two bound the weights wherever the fit is wrong.
 KEPT_PLAIN, KEPT_SURVEY, FITTED = 0.25, 0.1, 0.65
-FITTING_STEPS, LEAST_SHARE = 20, 1e-3
-LEAST_DENSITY, MOST_COUNTED = 1e-100, 2.0**62  # against overflow
+MOST_COUNTED = 2.0**62  # paths
 # Plain paths are cheaper than a longer search while they are this few, beside those that the
 # variance calls for anyway.
 SPARE_SHARE = 1 / 64
@@ -82,12 +82,9 @@ def search_tails(
     hides no tail. Of a payoff with several columns, the first is searched. Every rank that calls
     this runs all the paths, and finds the same.
     """
-    first = (
-        FIRST_PATHS if sampler.setup.sde.structure.noise_dim <= MANY_NOISES else FIRST_PATHS // 2
-    )
-    search = _Search(
-        sampler, level, tolerance, stream, starts, usual_payoffs, min(first, most_paths)
-    )
+    has_many_noises = sampler.setup.sde.structure.noise_dim > MANY_NOISES
+    first = min(FIRST_PATHS // 2 if has_many_noises else FIRST_PATHS, most_paths)
+    search = _Search(sampler, level, tolerance, stream, starts, usual_payoffs, first)
     while not search.is_plain and search.can_go_on(most_paths):
         if search.is_first_round:
             search.align()
@@ -174,7 +171,7 @@ class _Search:
     def follow(self, leads: list[Tensor]) -> None:
         parts = [(1.0, self.opening), *((1 / len(leads), self.trials.towards(p)) for p in leads)]
         if self.needs_a_tilt and self.tilt.profile == self.opening.profile:
-            parts.append((1.0, self._fitted(self.tilt)))
+            parts.append((1.0, fitted(self.tilt, self.outcomes, self.tolerance)))
         self.tilt, self.leads = Tilt.mixing(parts), leads
         self.paths = self.next_paths
         self.outcomes, _ = self._draw(self.centre)
@@ -187,8 +184,8 @@ class _Search:
         if self.needs_a_tilt:
             kept = [(KEPT_PLAIN, self.trials.plain()), (KEPT_SURVEY, self.survey)]
             last = [(1.0, self.trials.towards(lead)) for lead in self.known_leads()]
-            fitted = self._fitted(Tilt.mixing([(1.0, self.tilt), *last]))
-            tilt = Tilt.mixing([*kept, (FITTED, fitted)]).merged()
+            best = fitted(Tilt.mixing([(1.0, self.tilt), *last]), self.outcomes, self.tolerance)
+            tilt = Tilt.mixing([*kept, (FITTED, best)]).merged()
         return Tails(
             tilt=tilt,
             centre=self.centre,
@@ -196,10 +193,12 @@ class _Search:
             unweighed=self.unweighed,
             least_paths=math.ceil(min(self.least_paths, MOST_COUNTED)),
             unbounded=self.outcomes.is_unbounded(self.tolerance),
-            too_coarse=self.outcomes.is_too_coarse(self.discovered, self.tolerance),
+            too_coarse=self.outcomes.is_too_coarse(
+                self.discovered, self.tolerance, self.needs_a_tilt
+            ),
             paths=self.paths.stop,
             plain_paths=self.plain_paths,
-            gain=1.0 if tilt is None else _gain(tilt, self.outcomes),
+            gain=1.0 if tilt is None else gain(tilt, self.outcomes),
         )
 
     def _prepare(self, profile: tuple[float, ...]) -> None:
@@ -232,44 +231,9 @@ class _Search:
         self.least_paths = UNSEEN * self.unweighed / self.tolerance
         self.needs_a_tilt = self.outcomes.needs_a_tilt(self.tolerance)
 
-    def _fitted(self, tilt: Tilt) -> Tilt:
-        """Its components, in the shares that would give the last round the least variance.
-
-        The second moment is convex in the shares. At its minimum each component's slope is the
-        same, so each share is multiplied by the root of its slope until they agree.
-        """
-        tilt, outcomes = tilt.merged(), self.outcomes
-        sizes = outcomes.levelled_sizes(self.tolerance)
-        counts = (outcomes.weights > 0) & (sizes > 0)
-        log_ratios = tilt.log_ratios(outcomes.modes[counts])
-        largest = log_ratios.amax(1)
-        ratios = (log_ratios - largest[:, None]).exp()
-        log_parts = outcomes.weights[counts].log() + 2 * sizes[counts].log() - largest
-        parts, shares = (log_parts - log_parts.max()).exp(), tilt.shares
-        for _ in range(FITTING_STEPS):
-            density = (ratios @ shares).clamp(min=LEAST_DENSITY)
-            shares = shares * (ratios.T @ (parts / density**2)).sqrt()
-            shares = shares / shares.sum()
-        shares = (shares + _among_alike(tilt, shares)) / 2
-        return tilt.with_shares(shares.masked_fill(shares < LEAST_SHARE * shares.max(), 0.0))
-
 
 def _less(samples: Samples, usual_payoffs: Tensor) -> Samples:
     rows = torch.arange(samples.paths.start, samples.paths.stop, device=usual_payoffs.device)
     usual = usual_payoffs[rows % len(usual_payoffs)]
     coarse = None if samples.coarse is None else samples.coarse - usual
     return replace(samples, fine=samples.fine - usual, coarse=coarse)
-
-
-def _gain(tilt: Tilt, outcomes: Outcomes) -> float:
-    sizes = torch.maximum(outcomes.fine.abs(), outcomes.coarse.abs())
-    parts = outcomes.chances * (sizes / sizes.max()) ** 2
-    weights = 1 / (tilt.log_ratios(outcomes.modes).exp() @ tilt.shares)
-    return float(parts.sum() / (parts @ weights))
-
-
-def _among_alike(tilt: Tilt, shares: Tensor) -> Tensor:
-    """The shares, made even among components that widen one noise each. A fit to a few paths
-    favours the noises that those happened to take, though a hundred may serve alike."""
-    is_alike = tilt.spreads.amax(1) == VERY_WIDE
-    return torch.where(is_alike, shares[is_alike].mean(), shares)

@@ -25,6 +25,6 @@ def test_no_run_is_reached_and_wrong(study, seed):
 def test_a_run_without_the_search_is_caught(study, monkeypatch, seed):
     from kolmoverify.multilevel import Run
 
-    monkeypatch.setattr(Run, "_search_the_tails", lambda run: None)
+    monkeypatch.setattr(Run, "_count_rare_outcomes", lambda run: None)
     rare = [25 * (seed + turn) + place for turn in range(8) for place in range(4, 9)]
     assert any(study.run_case(number, max_cost=1e6).is_wrong for number in rare)
