@@ -12,6 +12,7 @@ from recording import Row, table, write
 
 import kolmoverify as kv
 
+MAX_COST = 2e9  # a fiftieth of the default, which keeps the hardest cases short
 WRONG_BEYOND = 4.0  # reported errors
 # An error far below the target is no claim that anyone relies on, and can be below the rounding.
 LEAST_ERROR = 1e-3  # of the rmse
@@ -31,7 +32,7 @@ class Result(NamedTuple):
         return self.reached and not self.miss <= WRONG_BEYOND
 
 
-def run_case(number: int, max_cost: float = 1e11, *, verbose: bool = False) -> Result | None:
+def run_case(number: int, max_cost: float = MAX_COST, *, verbose: bool = False) -> Result | None:
     """None if this release cannot state the payoff."""
     kind, case = draw_case(number)
     try:
@@ -73,7 +74,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=100_000, help="the first case, and its seed")
     parser.add_argument("--runs", type=int, default=1000)
-    parser.add_argument("--max-cost", type=float, default=1e11)
+    parser.add_argument("--max-cost", type=float, default=MAX_COST)
     parser.add_argument("--name", default="mlmc", help="of the table, under reports/honesty")
     parser.add_argument("--verbose", action="store_true", help="print a line for every run")
     given = parser.parse_args()
@@ -82,7 +83,8 @@ if __name__ == "__main__":
     kinds = dict.fromkeys(each.kind for each in results)
     rows = [summary(kind, [each for each in results if each.kind == kind]) for kind in kinds]
     intro = (
-        f"Cases {numbers[0]:,} to {numbers[-1]:,}. A run is wrong if it is reached and more than "
+        f"Cases {numbers[0]:,} to {numbers[-1]:,}, with max_cost={given.max_cost:g}. "
+        "A run is wrong if it is reached and more than "
         f"{WRONG_BEYOND:g} of its own errors from the truth, and a miss is that distance. A case "
         "is solvable if its mean is finite, and its scheme and dtype can meet the target."
     )

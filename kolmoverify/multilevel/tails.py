@@ -88,6 +88,8 @@ def search_tails(
     while not search.is_plain and search.can_go_on(most_paths):
         if search.is_first_round:
             search.align()
+        elif search.outcomes.is_unbounded(tolerance):
+            break
         known = search.known_leads()
         new = new_leads(search.discovered, search.usual, known, search.trials.noise_dim)
         if search.is_settled and not new and not search.have_moved(known):
