@@ -1,6 +1,7 @@
 """Audit every general-purpose SDE solver, solver option and area sampler of three libraries."""
 
 import sys
+import time
 
 from recording import REPORTS, table, write
 
@@ -31,7 +32,7 @@ def claims(scheme: kv.Scheme) -> str:
 
 
 def row(library: str, name: str) -> dict[str, object]:
-    subject = adapters.adapter(library, name)
+    subject, started = adapters.adapter(library, name), time.process_time()
     if isinstance(subject, kv.Sampler):
         report, claimed = (
             kv.audit_sampler(subject),
@@ -39,18 +40,13 @@ def row(library: str, name: str) -> dict[str, object]:
         )
         reason = " ".join(f.reason for f in report.findings if f.outcome == report.verdict)
     else:
-        report = kv.audit(subject, notes=False, stop_early=subject.path_by_path)
+        report = kv.audit(subject, notes=False)
         claimed, reason = claims(subject), report.reason
     script = f"confirm_{library}_{name.removesuffix('-space-time').replace('-', '_').lower()}.py"
     confirmed = f"[script]({script})" if (REPORTS / "libraries" / script).exists() else ""
-    print(
-        subject.name,
-        report.verdict,
-        f"{report.seconds:.0f} s",
-        reason * (report.verdict != "holds"),
-        file=sys.stderr,
-    )
     why = "" if report.verdict == "holds" else reason
+    seconds = f"{time.process_time() - started:.0f} CPU seconds"
+    print(subject.name, report.verdict, seconds, why, file=sys.stderr)
     return {
         "Target": f"`{subject.name}`",
         "Claims": claimed,

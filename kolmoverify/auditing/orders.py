@@ -294,8 +294,10 @@ def _with_plot(judged: Judged, inquiries: list[Inquiry]) -> Judged:
     subject = "Error" if DIFFERENCES not in quantities else "Difference between steps h and h/2"
     if quantities == {ERRORS, DIFFERENCES}:
         subject = "Error, or difference between steps h and h/2"
-    kind, unit = ("strong", "RMS") if first.pathwise else ("weak", "test functions of x")
-    plot = Plot(f"{subject} ({kind})", "step size h", f"{unit}, in mean moves", tuple(series))
+    kind, measure = "weak", "means of sin and cos of x / mean move"
+    if first.pathwise:
+        kind, measure = "strong", "RMS / mean move"
+    plot = Plot(f"{subject} ({kind})", "step size h", measure, tuple(series))
     units = [_unit(each.trial) for each, _, _ in curves]
     details = (*judged.finding.details, *units)
     return replace(judged, finding=replace(judged.finding, plots=(plot,), details=details))
