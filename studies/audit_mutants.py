@@ -50,7 +50,7 @@ def harm(original: kv.Scheme, mutant: kv.Scheme) -> tuple[bool, str]:
     """The slope of the distance between the two on each class, against the strong claim there."""
     slopes, harmless = [], True
     for case in cases_for(original, []):
-        if case.principal and not case.only_explains:
+        if case.principal:
             # The original stands in as the truth at each step size, so only the change shows.
             distances, steps = [], ladder(64, 3)
             for count in steps:

@@ -17,6 +17,7 @@ from kolmoverify.auditing.trial import Inquiry, Trial
 from kolmoverify.errors import InputError
 from kolmoverify.evidence import Finding, Report, Verdict
 from kolmoverify.runtime import Runtime
+from kolmoverify.schemes import Scheme
 from kolmoverify.schemes.definition import Order
 from kolmoverify.sde import NOISE_CLASSES
 
@@ -100,20 +101,7 @@ def audit(
     with progress.task(f"Auditing {scheme.name}") as show, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed((seed + runtime.ranks.rank) % 2**64)
         budget = Budget(seconds, runtime.ranks, show)
-
-        def start(case: Case) -> Trial:
-            return Trial(scheme, case, seed, cases.index(case), runtime, budget)
-
-        deciding = [case for case in cases if not case.only_explains]
-        trials = _read_one_step(deciding, start, budget, stop_early=stop_early)
-        unread = len(deciding) - len(trials)
-        # Those that come after the refuting problem are no simpler.
-        if _refuted(trials) and budget.on_time():
-            earlier = cases[: cases.index(trials[-1].case)]
-            explaining = [case for case in earlier if case.only_explains]
-            trials += _read_one_step(explaining, start, budget, stop_early=stop_early)
-            trials.sort(key=lambda trial: cases.index(trial.case))
-        _run_whole_paths(trials, stop_early=stop_early)
+        trials, unread = _gather(scheme, cases, seed, runtime, budget, stop_early=stop_early)
         has_stopped = stop_early and bool(_refuted(trials))
         if not has_stopped:
             _glance_at_the_usual_problems(trials)
@@ -141,6 +129,40 @@ def audit(
         () if unread or has_stopped else _classes_that_hold(trials),
         sum(trial.paths.cost for trial in trials if trial.has_paths),
     )
+
+
+def _gather(
+    scheme: Scheme,
+    cases: list[Case],
+    seed: int,
+    runtime: Runtime,
+    budget: Budget,
+    *,
+    stop_early: bool,
+) -> tuple[list[Trial], int]:
+    """The trials in the order of the cases, and how many that were due are left unread."""
+
+    def start(case: Case) -> Trial:
+        return Trial(scheme, case, seed, cases.index(case), runtime, budget)
+
+    due = [case for case in cases if not case.follows_up]
+    trials = _read_one_step(due, start, budget, stop_early=stop_early)
+    _run_whole_paths(trials, stop_early=stop_early)
+    if not (refuted := _refuted(trials)):
+        return trials, len(due) - len(trials)
+
+    # A claim for a narrow class can no longer lean on the same claim for a wider one. If the
+    # audit is to stop, only a simpler problem is of use.
+    reach = cases.index(refuted[0].trial.case) if stop_early else len(cases)
+    further = [case for case in cases[:reach] if case.follows_up]
+    if budget.allows_another_lap():
+        trials += _read_one_step(further, start, budget, stop_early=stop_early)
+    trials.sort(key=lambda trial: cases.index(trial.case))
+    if not stop_early:
+        for trial in trials:
+            trial.examine_every_order()
+        _run_whole_paths(trials, stop_early=False)
+    return trials, len(due) + len(further) - len(trials)
 
 
 def _read_one_step(

@@ -33,10 +33,11 @@ class Case(NamedTuple):
     principal: bool = False
     wants_paths: bool = False
     is_own: bool = False
-    only_explains: bool = False
-    """It is read only once a claim is refuted, in the hope of a simpler diagnosis."""
-    orders: tuple[str, ...] = ORDERS
-    """Those that are examined on it, beside the limit."""
+    follows_up: bool = False
+    """It is read only once a claim is refuted, to simplify the diagnosis or to see how far the
+    fault reaches."""
+    first_orders: tuple[str, ...] = ORDERS
+    """Those that are examined on it, beside the limit, before any is refuted."""
 
 
 class Span(NamedTuple):
@@ -172,13 +173,13 @@ def _classic_cases(scheme: Scheme) -> Iterator[Case]:
                 replace(problem, regular=True),
                 f"{noise} noise",
                 wants_paths=problem is plotted,
-                only_explains=problem not in (plotted, driftless),
+                follows_up=problem not in (plotted, driftless),
             )
 
 
 def _drawn_cases(scheme: Scheme, seed: int) -> Iterator[Case]:
-    """Every class gets a plain problem. The other varieties test only those claims that do not
-    follow from a wider class's. Whole paths run on the widest classes."""
+    """Every class gets a plain problem. The other varieties first test only those claims that do
+    not follow from a wider class's. Whole paths run on the widest classes."""
     covered = [name for name in NOISE_CLASSES if scheme.covers(containing(name))]
     for variety, noise in itertools.product(VARIETIES, covered):
         wider = [name for name in covered if name in containing(noise) - {noise}]
@@ -188,11 +189,11 @@ def _drawn_cases(scheme: Scheme, seed: int) -> Iterator[Case]:
             if scheme.order(kind, containing(noise))
             not in [scheme.order(kind, containing(name)) for name in wider]
         )
+        problem, group = drawn_problem(noise, variety, seed), f"{noise} noise"
         if variety is PLAIN:
-            problem = drawn_problem(noise, variety, seed)
-            yield Case(problem, f"{noise} noise", principal=True, wants_paths=not wider)
-        elif new_claims:
-            yield Case(drawn_problem(noise, variety, seed), f"{noise} noise", orders=new_claims)
+            yield Case(problem, group, principal=True, wants_paths=not wider)
+        else:
+            yield Case(problem, group, follows_up=not new_claims, first_orders=new_claims)
 
 
 def _own_cases(own: list[Problem]) -> Iterator[Case]:

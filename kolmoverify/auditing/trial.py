@@ -87,7 +87,12 @@ class Trial:
         price = Price.of([(self.bench.stepper, hygiene.CALLS)], span)
         with budget.spending(lambda: price.for_paths(hygiene.PATHS)):
             self.flaw = hygiene.flaw(self.bench)
-        self.inquiries = {kind: Inquiry(self, kind) for kind in (LIMIT, *case.orders)}
+        self.inquiries = {kind: Inquiry(self, kind) for kind in (LIMIT, *case.first_orders)}
+
+    def examine_every_order(self) -> None:
+        self.inquiries |= {
+            kind: Inquiry(self, kind) for kind in ORDERS if kind not in self.inquiries
+        }
 
     def _bench(self, scheme: Scheme, runtime: Runtime) -> Bench:
         bench = Bench(self.case.problem, scheme, runtime)

@@ -12,10 +12,17 @@ from kolmoverify.schemes import BUILT_IN
 
 @functools.cache
 def audited(name, seed):
-    # The implicit steps run eagerly. The slow suite audits them on every class.
-    return kv.audit(
-        name, seed=seed, noise="scalar" if name in ("theta", "implicit-euler") else None
+    # The reliability study audits the implicit steps on every class.
+    noise = "scalar" if name in ("theta", "implicit-euler") else None
+    notes = name in (
+        "euler",
+        "milstein",
+        "implicit-euler",
+        "tamed-euler",
+        "full-truncation",
+        "sra1",
     )
+    return kv.audit(name, seed=seed, noise=noise, notes=notes)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -126,7 +133,7 @@ WRITTEN = [
 
 @pytest.mark.parametrize("scheme", WRITTEN, ids=lambda scheme: scheme.name)
 def test_schemes_as_people_write_them_hold(scheme, seed):
-    result = kv.audit(scheme, seed=seed)
+    result = kv.audit(scheme, seed=seed, notes=scheme in (in_numpy, two_step, coin_flips))
     assert result.verdict == "holds", result.reason
     if scheme is extra_normals:
         assert result["strong: scalar noise"].estimate == 0
@@ -144,7 +151,7 @@ def test_schemes_as_people_write_them_hold(scheme, seed):
     ],
 )
 def test_and_their_overstated_orders_are_refuted(scheme, claim, seed):
-    assert kv.audit(scheme, seed=seed, notes=False, **claim).verdict == "refuted"
+    assert kv.audit(scheme, seed=seed, notes=False, stop_early=True, **claim).verdict == "refuted"
 
 
 @pytest.mark.parametrize(("order", "verdict"), [(0.5, "refuted"), (1.0, "holds")])

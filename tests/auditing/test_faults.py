@@ -177,13 +177,30 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
 def test_the_fault_is_named(fault, seed):
     problem, term, words = FAULTS[fault]
-    result = kv.audit(fault(True), seed=seed, notes=False)
+    # These two reasons draw on the problems after the first that refutes.
+    stop_early = fault not in (skips_last_column, order_one_without_areas)
+    result = kv.audit(fault(True), seed=seed, notes=False, stop_early=stop_early)
     assert result.verdict == "refuted"
     assert (result.diagnosis.problem, result.diagnosis.term) == (problem, term), result.reason
     assert words in result.reason
 
 
-@pytest.mark.parametrize("fault", [*FAULTS, sums_across_paths], ids=lambda fault: fault.__name__)
+# Mended, these are built-in schemes or the twin of another fault.
+REPEATS = (
+    transposed_integrals,
+    area_drawn_apart,
+    area_from_hidden_randomness,
+    skips_last_column,
+    order_one_without_areas,
+    swapped_tableau,
+)
+TWINS = [
+    pytest.param(fault, id=fault.__name__, marks=pytest.mark.slow if fault in REPEATS else ())
+    for fault in (*FAULTS, sums_across_paths)
+]
+
+
+@pytest.mark.parametrize("fault", TWINS)
 def test_the_mended_twin_holds(fault, seed):
     result = kv.audit(fault(False), seed=seed, notes=False)
     assert result.verdict == "holds", result.reason

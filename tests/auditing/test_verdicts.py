@@ -51,6 +51,12 @@ def test_slips_that_need_another_shape_time_or_scale(step, seed):
     assert result.verdict == result["limit"].verdict == "refuted"
 
 
+def test_a_refuted_wide_class_does_not_vouch_for_narrow_ones(seed):
+    result = kv.audit(clips_the_drift, strong=0.5, noise="commutative", seed=seed, notes=False)
+    assert result["strong: scalar noise"].verdict == "refuted"
+    assert result.holds_for == ()
+
+
 @pytest.mark.parametrize(
     "level",
     [lambda h: h**-0.25, lambda h: 2 * h.log().abs().sqrt() + 2],
@@ -160,11 +166,16 @@ def test_a_problem_may_start_late(seed):
 
 
 def test_the_plot_under_a_refutation_shows_its_problem_and_its_unit(seed):
-    result = kv.audit("milstein", noise="general", seed=seed, notes=False)
-    finding = result["strong: general noise"]
+    def corrects_only_in_one_dimension(sde, t, x, h, noise):
+        correction = sde.ito_correction(t, x) * (noise.dW**2 - h)
+        return euler(sde, t, x, h, noise) + (correction if sde.dim == 1 else 0)
+
+    options = {"strong": 1.0, "noise": "scalar", "notes": False}
+    result = kv.audit(corrects_only_in_one_dimension, seed=seed, **options)
+    finding = result["strong: scalar noise"]
     (plot,) = finding.plots
-    assert plot.series[0].label == f"errors: {result.diagnosis.problem}" == "errors: Clark-Cameron"
-    assert any("Clark-Cameron, the plot's unit" in line for line in finding.details)
+    assert plot.series[0].label == f"errors: {result.diagnosis.problem}" == "errors: rotation"
+    assert any("rotation, the plot's unit" in line for line in finding.details)
 
 
 def test_differences_are_not_called_errors(seed):

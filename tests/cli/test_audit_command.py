@@ -56,6 +56,7 @@ def run(tmp_path, monkeypatch):
         ("mine.py:milstein --sde mine.py:own", 0, "holds"),
         ("mine.py:fragile", 3, "inconclusive"),
         ("mine:euler --strong 0.5", 0, "holds"),
+        ("mine.py:milstein --seconds 1e-3", 3, "inconclusive"),
     ],
 )
 def test_verdicts_set_the_exit_status(run, tmp_path, target, status, verdict):
