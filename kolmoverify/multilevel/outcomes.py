@@ -103,13 +103,16 @@ class Outcomes:
         """Whether paths too rare for a pilot carry the payoff's variance, or its change's."""
         if not self.fine[self.is_plain].any():
             tolerance = 0.0  # or plain paths would report a value with no error at all
-        for sizes in (self.fine.abs(), (self.fine - self.coarse).abs()):
-            tail = self.tail_chances(sizes)
-            if MISJUDGED * (tail @ sizes) > tolerance and tail @ sizes**2 > TAIL_SHARE * (
-                self.chances @ sizes**2
-            ):
-                return True
-        return False
+        # These grids may understate the payoff's tail without being too coarse to fit a tilt on.
+        if self._tail_matters(self.fine.abs(), tolerance / MISJUDGED):
+            return True
+        return self._tail_matters((self.fine - self.coarse).abs(), tolerance)
+
+    def _tail_matters(self, sizes: Tensor, tolerance: float) -> bool:
+        tail, squares = self.tail_chances(sizes), sizes**2
+        return bool(
+            tail @ sizes > tolerance and tail @ squares > TAIL_SHARE * (self.chances @ squares)
+        )
 
     def tail_chances(self, sizes: Tensor) -> Tensor:
         """The chances of the largest sizes, up to `TAIL_CHANCE` in all, and 0 for the others."""

@@ -144,7 +144,9 @@ class _Search:
     @property
     def next_paths(self) -> range:
         spent = self.paths.stop
-        return range(spent, spent + max(len(self.paths), spent // 2))
+        # Most payoffs are plain, and the second round only shows that. So it may be small.
+        least = len(self.paths) if self.needs_a_tilt else 0
+        return range(spent, spent + max(least, spent // 2))
 
     def can_go_on(self, most_paths: int) -> bool:
         paths = self.next_paths
