@@ -76,7 +76,7 @@ def _dispatch(func, args, kwargs):
         raise RuntimeError(f"{func} expected all tensors to be on the same device")
     values, options = tree_map_only(Remote, lambda tensor: tensor.held, (args, kwargs))
     result = func(*values, **options | ({"device": CPU} if "device" in options else {}))
-    Remote.reads += target != META or not isinstance(result, torch.Tensor | tuple | list)
+    Remote.reads += target != META or not isinstance(result, torch.Tensor | tuple | list | None)
     if func._schema.is_mutable and result is values[0]:
         return args[0]
     return tree_map_only(torch.Tensor, Remote, result) if target == META else result

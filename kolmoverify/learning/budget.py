@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from kolmoverify import memory
 from kolmoverify.learning.labels import MOST_ENTRIES, Labels, Stream
@@ -23,12 +24,14 @@ FIT_SHARE, ERROR_SHARE = 0.82, 0.16  # of a time budget
 PILOT_SHARE = 0.25  # of a time budget, at most. It comes out of the fit's share
 # Without its first samples there is no error at all, so these may take a little longer.
 GRACE_SECONDS = 2.0
+SLACK = 0.3  # seconds, that a stage of a very short run may take beyond its share
 
-LEEWAY = 3.0  # a busy machine is this much slower than the model, and changes no plan
-FIRST_ROWS, GROWTH = 4, 8
+LEEWAY = 5.0  # a busy machine can be this much slower than the model, and changes no plan
+GROWTH, TIMING_ERROR = 8, 1.25
 LONG_ENOUGH = 2e-3  # seconds: the fixed cost of a call is small beside this
 TIMING_SHARE = 0.02  # of a time budget, for one timed call
-TIMED_STEPS = 2
+ROWS_PER_CALL = 2**15  # about a block of paths, which shares the fixed time of a user's function
+TIMED_STEPS, MOST_TIMED_STEPS = 2, 512
 
 
 def speed_of(device: torch.device) -> int:
@@ -80,60 +83,70 @@ class Clock:
     @property
     def is_nearly_over(self) -> bool:
         """Whether all the time that is left belongs to the first samples of the error."""
-        return self.elapsed > (1 - ERROR_SHARE / 2) * self.limit + GRACE_SECONDS / 2
-
-
-class Timed(NamedTuple):
-    """The seconds of a call on a few rows, and those that each further row adds."""
-
-    fixed: float
-    per_row: float
+        return self.elapsed > (1 - ERROR_SHARE / 2) * self.limit + SLACK
 
 
 def measured_prices(labels: Labels, clock: Clock, speed: int) -> tuple[Sampling, float]:
-    """The labels' sampling at their measured prices, and the fixed seconds of one time step."""
-    sampling, point = labels.sampling, labels.box.sample(1).to(labels.device)
+    """The labels' sampling at their measured prices, and the seconds that each time step adds to a
+    call, however few its paths are."""
+    sampling, point = labels.sampling, labels.box.sample(1, labels.seed).to(labels.device)
     if clock.budget.seconds is None:
         return sampling, 0.0
-    level, start = labels.level(TIMED_STEPS * sampling.first_steps), labels.box.lift(point)
+    level, start = labels.level(TIMED_STEPS), labels.box.lift(point)
     most_rows = MOST_ENTRIES // labels.inputs
 
-    def payoffs(rows: int) -> float:
-        return float(labels.family.payoff(start.repeat(rows, 1)).detach().sum())
+    def payoffs(rows: int) -> Tensor:
+        return labels.family.payoff(start.repeat(rows, 1))
 
-    def samples(rows: int) -> float:
-        return float(labels.values(point, level, rows, Stream.PILOT, 0).sum())
+    def samples(rows: int) -> Tensor:
+        return labels.values(point, level, rows, Stream.PILOT, 0)
 
-    end, sample = (_timed(call, most_rows, clock) for call in (payoffs, samples))
-    paths, work_per_second = labels.paths_per_sample, speed * WORK_PER_SECOND / LEEWAY
-    step = Timed(
-        *((both / paths - own) / level.cost for both, own in zip(sample, end, strict=True))
-    )
+    def steps(count: int) -> Tensor:
+        return labels.values(point, labels.level(count), 1, Stream.PILOT, 0)
+
+    paths, step_seconds = labels.paths_per_sample, _timed(steps, MOST_TIMED_STEPS, clock).each
+    step_seconds /= labels.level(1).cost
+    payoff, sample = _timed(payoffs, most_rows, clock), _timed(samples, most_rows, clock)
+    end = payoff.each + payoff.fixed / ROWS_PER_CALL
+    # Steps get only what the ends cannot explain, even at their price's leeway.
+    usual_end = LEEWAY * sampling.end_work / (speed * WORK_PER_SECOND)
+    step = (sample.each / paths - max(TIMING_ERROR * payoff.each, usual_end)) / level.cost
+    step = max(step, step_seconds / paths / ROWS_PER_CALL)
+
+    def price(modelled: float, seconds: float) -> float:
+        measured = seconds * speed * WORK_PER_SECOND
+        return measured if measured > LEEWAY * modelled else modelled
+
     measured = replace(
-        sampling,
-        step_work=max(sampling.step_work, step.per_row * work_per_second),
-        end_work=max(sampling.end_work, end.per_row * work_per_second),
+        sampling, step_work=price(sampling.step_work, step), end_work=price(sampling.end_work, end)
     )
-    return measured, max(0.0, step.fixed * paths)
+    return measured, step_seconds
 
 
-def _timed(call: Callable[[int], float], most_rows: int, clock: Clock) -> Timed:
-    """On ever more rows, until the rows show in the time or the next call would take too long."""
+class _Seconds(NamedTuple):
+    """Of a call on one item, and what each further one adds."""
+
+    fixed: float
+    each: float
+
+
+def _timed(call: Callable[[int], Tensor], most: int, clock: Clock) -> _Seconds:
+    """On ever more items, until they show in the time or the next call would take too long."""
     allowed = TIMING_SHARE * clock.limit
 
-    def seconds(rows: int) -> float:
-        """The better of two tries if they are short, as a first call may compile."""
+    def seconds(items: int) -> float:
+        """The better of two tries, as the machine may be busy, unless they are long."""
         times: list[float] = []
-        while len(times) < 2 and sum(times) < clock.limit * PILOT_SHARE / GROWTH:
+        while len(times) < 2 and sum(times) < allowed:
             began = time.perf_counter()
-            call(rows)
+            call(items).sum().item()  # waits for the device
             times.append(time.perf_counter() - began)
         return min(times)
 
-    rows, fixed = FIRST_ROWS, seconds(FIRST_ROWS)
+    items, fixed = 1, seconds(1)
     while True:
-        rows *= GROWTH
-        added = max(0.0, seconds(rows) - fixed)
+        items *= GROWTH
+        added = max(0.0, seconds(items) - fixed)
         is_clear = added > max(LONG_ENOUGH, fixed)
-        if is_clear or fixed + GROWTH * added > allowed or GROWTH * rows > most_rows:
-            return Timed(fixed, added / (rows - FIRST_ROWS))
+        if is_clear or fixed + GROWTH * added > allowed or GROWTH * items > most:
+            return _Seconds(fixed, added / (items - 1))

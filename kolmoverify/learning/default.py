@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from kolmoverify.learning.budget import FIT_SHARE, Clock
-from kolmoverify.learning.focus import Focus
+from kolmoverify.learning.bumps import Bumps
+from kolmoverify.learning.focus import FLAT, Focus
 from kolmoverify.learning.labels import Labels, NotFinite, Stream
 from kolmoverify.learning.network import Perceptron
 from kolmoverify.learning.plan import Plan
 from kolmoverify.learning.record import Position
 from kolmoverify.learning.refit import output_layer_change
-from kolmoverify.learning.search import MOST_FEATURES, residuals_of, search_box
+from kolmoverify.learning.search import MOST_FEATURES, WIDENING, Findings, residuals_of, search_box
 from kolmoverify.learning.soap import Soap
 from kolmoverify.learning.tallies import Tally
 from kolmoverify.learning.threads import Draws
@@ -24,9 +25,10 @@ from kolmoverify.learning.threads import Draws
 RATE, WARM_UP_STEPS = 2.5e-2, 40
 # Keep one loss from swamping the other where its labels are nearly free of noise.
 VALUE_FLOOR, SLOPE_FLOOR = 1e-4, 1e-3
-# Of the network's steps. By then it fits all but the narrow features, and has time for those.
-SEARCH_AT = 0.15
-NOT_SEARCHED = -1
+# Of the network's steps. The early search leaves time to learn a feature, and the later one sees
+# smaller ones, as the rest of the box fits better by then.
+SEARCHES_AT = (0.15, 0.45)
+LEAST_MASS = 1.0  # a feature gets half of the points, so it must hold half of the squared error
 
 
 class Batch(NamedTuple):
@@ -58,7 +60,9 @@ class DefaultRecipe:
         self._label_sums = self._middle.new_zeros(2)  # of weighted labels, and of their weights
 
         self._features = self._middle.new_zeros(2, MOST_FEATURES, inputs)  # centres and widths
-        self._feature_count = torch.tensor(NOT_SEARCHED, device="cpu")
+        self._feature_count, self._searches = torch.zeros(2, dtype=torch.int64, device="cpu")
+        self.bumps = Bumps(MOST_FEATURES, inputs).to(device)
+        self._bump_optimiser = Soap([self.bumps.learned], rotates=False)
         self._uniform = self.box.fractions(fit.refit_points, labels.seed + 1).to(device)
         refitted = levels if fit.refits_first_level else levels[1:]
         self.tally = Tally(labels, self.box.at(self._uniform), refitted, Stream.REFIT)
@@ -77,7 +81,12 @@ class DefaultRecipe:
             "soap": self.optimiser.state,
             "refit": self.tally.state,
             "labels": {"sums": self._label_sums},
-            "focus": {"features": self._features, "count": self._feature_count},
+            "focus": {
+                "features": self._features,
+                "count": self._feature_count,
+                "searches": self._searches,
+            },
+            "bumps": self.bumps.state_dict() | self._bump_optimiser.state,
         }
         return {f"{part}.{name}": v for part, values in parts.items() for name, v in values.items()}
 
@@ -94,16 +103,22 @@ class DefaultRecipe:
             self.tally.refine(fit.round_work)
             return None
         draw, place = divmod(number, fit.batches_per_draw)
-        if place == 0 and training >= SEARCH_AT and self._feature_count == NOT_SEARCHED:
+        due = sum(training >= share for share in SEARCHES_AT)
+        if place == 0 and due > self._searches and fit.search_points and not len(self.focus):
+            self._searches.fill_(due)
             self._search_the_box()
         batch = self._draws[draw][place]
         loss, misfit = self._loss(batch)
-        gradients = torch.autograd.grad(loss, self.optimiser.matrices)
+        layers = self.optimiser.matrices
+        learned = [*layers, self.bumps.learned] if len(self.focus) else layers
+        gradients = torch.autograd.grad(loss, learned)
         excess, sums = misfit - batch.value_noise, batch.weights @ batch.values
         summary = torch.stack([loss, excess, sums, batch.weights.sum()]).detach()
         self.labels.ranks.average([*gradients, summary])
         rate = RATE * min(1, (number + 1) / WARM_UP_STEPS) * (1 - training)
-        self.optimiser.step(gradients, rate, number + 1)
+        self.optimiser.step(gradients[: len(layers)], rate, number + 1)
+        if len(self.focus):
+            self._bump_optimiser.step(gradients[len(layers) :], rate, number + 1)
         self._label_sums += summary[2:]
         return summary[:2]
 
@@ -117,6 +132,7 @@ class DefaultRecipe:
             self.labels.require_finite(self._labels(points, draw)[0], points, self._first_level)
         raise NotFinite("the loss is not finite: the labels' tails are too heavy for float32")
 
+    @torch.no_grad()
     def networks(self, *, final: bool) -> list[Perceptron]:
         tally = self.tally
         if final and tally.levels:
@@ -126,10 +142,13 @@ class DefaultRecipe:
         if tally.levels and tally.is_complete:
             z, targets = self._standardised(tally.points), tally.mean / self._fit.spread
             if self._fit.refits_first_level:
-                targets[0] -= self._fit.centre / self._fit.spread + network(z)
+                targets[0] -= self._fit.centre / self._fit.spread + self._plus_bumps(network, z)
             noise = tally.noise / self._fit.spread**2
             network.layers[-1].add_(output_layer_change(network, z, tally.weights, targets, noise))
-        return [network]
+        return [network, self.bumps.folded()] if len(self.focus) else [network]
+
+    def _plus_bumps(self, network: Perceptron, z: Tensor) -> Tensor:
+        return network(z) + self.bumps(z) if len(self.focus) else network(z)
 
     def _is_late(self) -> bool:
         return self.labels.ranks.on_first(lambda: self._clock.is_nearly_over)
@@ -137,7 +156,7 @@ class DefaultRecipe:
     def _loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Also the mean squared misfit of the values."""
         z = batch.z.detach().requires_grad_(batch.slopes is not None)
-        predicted = self.network(z)
+        predicted = self._plus_bumps(self.network, z)
         # The offset is left out here, and set at the end from the mean of all labels.
         gaps = predicted - batch.values
         misfit = batch.weights @ (gaps - batch.weights @ gaps / batch.weights.sum()).square()
@@ -149,10 +168,11 @@ class DefaultRecipe:
             loss = loss + squares @ batch.slope_weights / (batch.slope_noise + SLOPE_FLOOR)
         return loss, misfit
 
+    @torch.no_grad()
     def _with_offset(self) -> Perceptron:
         """A copy of the network whose mean over the box is that of all labels so far."""
         network, tally = copy.deepcopy(self.network).requires_grad_(False), self.tally
-        found = network(self._standardised(tally.points)).double()
+        found = self._plus_bumps(network, self._standardised(tally.points)).double()
         total, weight = self._label_sums
         mean = total / weight.clamp(min=torch.finfo(weight.dtype).tiny)
         network.layers[-1][0, -1] += mean - tally.weights @ found / tally.weights.sum()
@@ -168,23 +188,33 @@ class DefaultRecipe:
         def predict(points: Tensor) -> Tensor:
             return fit.centre + fit.spread * network(self._standardised(points)).double()
 
-        def search() -> Focus:
-            fractions = self.box.fractions(fit.search_points, labels.seed + 3)
-            residuals = residuals_of(predict, labels, self._first_level, Stream.FIT_SEARCH)
+        def search() -> Findings:
+            stream, late = Stream.FIT_SEARCH, lambda: self._clock.is_past(FIT_SHARE)
+            residuals = residuals_of(predict, labels, self._first_level, stream)
             return search_box(
-                residuals, fractions, lambda: self._clock.is_past(FIT_SHARE / 2)
-            ).focus
+                residuals, labels.uniform(fit.search_points, stream), LEAST_MASS, late
+            )
 
-        found = labels.on_first_rank(search) if fit.search_points else Focus.none(labels.inputs)
-        self._features[:, : len(found)] = torch.stack([found.centres, found.widths]).to(
-            self._middle
-        )
-        self._feature_count.fill_(len(found))
+        findings = labels.on_first_rank(search)
+        focus = findings.focus.to(labels.device)
+        self._features[:, : len(focus)] = torch.stack([focus.centres, focus.widths])
+        self._feature_count.fill_(len(focus))
         self._follow_the_focus()
+
+        def standardised(fractions: Tensor) -> Tensor:
+            return self._standardised(self.box.at(fractions.clamp(0, 1)))
+
+        # The network's time is a square root, so the widths are measured there anew.
+        reach = focus.widths / WIDENING
+        low, high = (focus.centres - reach).clamp(min=0), (focus.centres + reach).clamp(max=1)
+        deviations = (standardised(high) - standardised(low)) * reach / (high - low)
+        steepness = torch.where(focus.widths < FLAT, 1 / deviations, 0.0)
+        heights = -findings.peaks.to(labels.device) / fit.spread
+        self.bumps.place(standardised(focus.centres), steepness, heights)
 
     def _follow_the_focus(self) -> None:
         """The search comes before the refit, so no samples are lost when the points move."""
-        self.focus = Focus(*self._features[:, : max(0, int(self._feature_count))])
+        self.focus = Focus(*self._features[:, : int(self._feature_count)])
         fractions, weights = self.focus.mixed(self._uniform)
         self.tally.points, self.tally.weights = self.box.at(fractions), weights / len(weights)
 

@@ -7,13 +7,14 @@ from enum import IntEnum
 from functools import cached_property
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kolmoverify.errors import InputError
 from kolmoverify.learning.family import Family
 from kolmoverify.learning.plan import Sampling
-from kolmoverify.learning.tangents import with_tangents
+from kolmoverify.learning.tangents import pulled_back, with_tangents
 from kolmoverify.multilevel import Grids, Level, LevelSampler, Reader
 from kolmoverify.problems import Kolmogorov
 from kolmoverify.runtime import Runtime
@@ -25,8 +26,8 @@ T = TypeVar("T")
 
 EXAMPLES = 64
 END_WORK_PER_INPUT = 10  # copying the start, the payoff, the sums
-WITH_BACKWARD_PASS = 3
-MOST_COMPILED_DIM = 128  # beyond it, compiling takes much of a usual budget
+WITH_BACKWARD_PASS = 2  # over an eager step
+TANGENT_END_WORK = 1.5  # over that of a plain path's start and payoff
 MOST_TANGENT_INPUTS = 6  # a step's tangents cost the cube of the inputs
 MOST_ENTRIES = 2**21  # of the starting points that are held at once
 CENTRE_SAMPLES = 3  # the fewest whose median ignores a rare outcome
@@ -73,7 +74,7 @@ class Labels:
         self.inputs, self._antithetic = len(self.box.names), antithetic
         self.paths_per_sample = 2 if antithetic else 1
         self.family = family = Family(problem)
-        self._examples = self.box.lift(self.box.sample(EXAMPLES)).to(self.device)
+        self._examples = self.box.lift(self.box.sample(EXAMPLES, seed)).to(self.device)
         members = family.members(self._examples, runtime)
         self.member = min(members, key=lambda each: len(each.sde.structure.classes))
         self.is_exact = scheme is None and problem.exact is not None
@@ -84,8 +85,7 @@ class Labels:
         self.scheme_name = "exact" if self.is_exact else self.scheme.name
         self.timing = Timing() if self.is_exact else family.timing(members)
         self._lifted = family.lifted(self.scheme, self.timing.dates)
-        # Fixed at the start, so that a resumed run repeats the unbroken one to the bit.
-        self._plain = self.sampler(compile=problem.sde.dim <= MOST_COMPILED_DIM)
+        self._plain = self.sampler(runtime.compile)
         step_work = self._plain.stepper.cost(family.end)
         self.sampling = self.modelled = Sampling(1, step_work, END_WORK_PER_INPUT * self.inputs)
 
@@ -111,10 +111,16 @@ class Labels:
 
     def gradient_work(self, level: Level) -> float:
         """Of one sample with its gradient."""
-        step_work = (self._tangent or self._tracked).stepper.cost(self.family.end)
-        step_work *= 1 if self._tangent else WITH_BACKWARD_PASS
-        added = max(0.0, step_work - self._plain.stepper.cost(self.family.end))
-        return self.work(level) + self.paths_per_sample * level.cost * added
+        end, modelled = self.family.end, self.modelled
+        if self._tangent:
+            added = level.cost * (self._tangent.stepper.cost(end) - modelled.step_work)
+            added += TANGENT_END_WORK * modelled.end_work
+        else:
+            added = level.cost * WITH_BACKWARD_PASS * self._tracked.stepper.cost(end)
+        # What makes plain labels slower than their model slows these down alike.
+        return self.work(level) + self.paths_per_sample * added * (
+            self.sampling.step_work / modelled.step_work
+        )
 
     @property
     def has_compiled_gradients(self) -> bool:
@@ -124,6 +130,11 @@ class Labels:
         """For the points of this draw. Each rank has its own."""
         number = self.seed * 1_000_003 + draw + self.ranks.rank * 0x9E3779B9
         return torch.Generator("cpu").manual_seed(number % 2**32)
+
+    def uniform(self, count: int, stream: Stream) -> Tensor:
+        """Evenly spread fractions of the box, on the CPU. Each stream shifts them its own way."""
+        shift = np.random.default_rng([self.seed, stream]).random(self.inputs)
+        return self.box.fractions(count, self.seed).add_(torch.from_numpy(shift)).frac_()
 
     def values(
         self, points: Tensor, level: Level, samples: int, stream: Stream, draw: int
@@ -210,8 +221,8 @@ class Labels:
 
     @cached_property
     def _tracked(self) -> LevelSampler:
-        """Its paths keep autograd's graph."""
-        return self._sampler(self._lifted, self._read, False, differentiable=True)
+        """Its paths keep autograd's graph, so only their noise is compiled."""
+        return self._sampler(self._lifted, self._read, self.runtime.compile, differentiable=True)
 
     @cached_property
     def _tangent(self) -> LevelSampler | None:
@@ -221,7 +232,9 @@ class Labels:
             is_stateless and self.inputs <= MOST_TANGENT_INPUTS and self._is_fused(self._plain)
         ):
             return None
-        sampler = self._sampler(with_tangents(self._lifted), self._read_with_gradient, True)
+        sampler = self._sampler(
+            with_tangents(self._lifted, self.family.x), self._read_with_gradient, True
+        )
         return sampler if self._is_fused(sampler) else None
 
     def _is_fused(self, sampler: LevelSampler) -> bool:
@@ -239,5 +252,5 @@ class Labels:
             end = carry.x.detach().requires_grad_()
             value = self._read(Carry(end))
             (slope,) = torch.autograd.grad(value.sum(), end)
-        gradient = sum(slope[:, i, None] * carry.state[:, i] for i in range(self.inputs))
-        return torch.cat([value.detach()[:, None], gradient], dim=1)  # type: ignore[list-item]
+        gradient = pulled_back(slope[:, None], carry.state, self.family.x)[:, 0]
+        return torch.cat([value.detach()[:, None], gradient], dim=1)

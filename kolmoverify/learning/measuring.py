@@ -27,9 +27,12 @@ DEVIATIONS = 2.4
 # The bias left after a level, over that level's mean, lies between its values at these orders.
 SLOWEST_ORDER, ORDER_MARGIN = 0.5, 0.5
 EXTRA_SHARE = 0.25  # of the uniform points: so many for the outliers, and for the features
+LEAST_MASS = 0.1  # of a feature, over the rest of the squared error
 ROUNDS_PER_LEVEL = 4  # at least, so that the samples can go where they are needed
 LOOK_AT_THE_BIAS = 0.25  # after this share of the work
 FINER_LEVEL_SHARE = 0.25  # of the work, for the fewest samples on a finer level
+ROUNDING = 1e-12  # of a label: all that is left between the levels of an exact scheme, and it grows
+NEGLIGIBLE = 1e-6  # of the error
 POINTS_PER_COLUMN = 3  # that an affine fit by least squares needs
 
 
@@ -105,6 +108,14 @@ class Measurement:
         # An outcome that no plain path met has at most this chance, whatever its size.
         missed = unit * check.unweighed * rarest(plain_paths)
         total = _union([*totals, Distance(0.0, totals[0].low, totals[0].high + missed)])
+        if total.high == 0:
+            return Error.unknown("its square is too small for float64: scale the payoff up")
+        # The rim of a bump grows too, as seen from afar, but stays far too small to matter.
+        if unit * check.farthest > NEGLIGIBLE * totals[0].high:
+            return Error.unknown(
+                "the payoff grows as fast as its outcomes get rare, so its mean may be infinite: "
+                "cap the payoff"
+            )
         constant, affine = self._baselines(values, value_noise)
         return Error(
             total.estimate,
@@ -118,6 +129,15 @@ class Measurement:
             narrowest=rarest(self._chosen.searched),
         )
 
+    def beats_a_constant(self) -> bool:
+        """Whether the solution is nearer to the labels than their mean is. The labels' noise adds
+        the same to both distances, so this is known long before either is resolved."""
+        tally = self.tally
+        weights = tally.weights / tally.weights.sum()
+        values = tally.mean.sum(0) + self._bias_factors()[0] * tally.mean[-1]
+        own = weights @ (values - self._predict(tally.points)).square()
+        return bool(own < weights @ (values - weights @ values).square())
+
     def _predict(self, points: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         return self._solution.unchecked(points, dtype) / self._plan.sampling.unit
 
@@ -130,7 +150,7 @@ class Measurement:
         """
         labels, check = self.labels, self._check
         searched = check.points if is_late() else max(check.points, check.search_points)
-        fractions = labels.box.fractions(searched, labels.seed + 2)
+        fractions = labels.uniform(searched, Stream.ERROR_SEARCH)
         outliers, focus = torch.zeros(0, dtype=torch.int64, device="cpu"), known
         if searched > check.points:
             level = labels.level(check.search_steps)
@@ -140,7 +160,7 @@ class Measurement:
                 level,
                 Stream.ERROR_SEARCH,
             )
-            findings = search_box(residuals, fractions, is_late)
+            findings = search_box(residuals, fractions, LEAST_MASS, is_late)
             outliers, focus = findings.outliers, known + findings.focus
 
         extra = int(EXTRA_SHARE * check.points)
@@ -153,7 +173,7 @@ class Measurement:
         # Each point is given the number of draws that it stands for.
         sets = [(uniform, searched - len(outliers)), (fractions[picked], len(outliers))]
         if len(focus):
-            sets.append((focus.near_features(labels.box.fractions(extra, labels.seed + 4)), extra))
+            sets.append((focus.near_features(labels.uniform(extra, Stream.ERROR)), extra))
         chosen = torch.cat([points for points, _ in sets])
         draws = torch.cat([p.new_full((len(p),), count / max(1, len(p))) for p, count in sets])
         weights = draws / (searched + focus.density(chosen, extra))
@@ -174,11 +194,12 @@ class Measurement:
 
     def _sizes(self) -> list[Size]:
         """The RMS of the last one or two differences between a grid and its double."""
-        sizes = []
+        sizes, rounding = [], ROUNDING * float(self.tally.mean[0].abs().max())
         for number in range(self._doublings, len(self._steps))[-2:]:
             square, deviation = self._mean_square(self.tally.mean[number], self.tally.noise[number])
             size = math.sqrt(max(0.0, square))
-            sizes.append(Size(self._steps[number], size, math.sqrt(size**2 + deviation) - size))
+            deviation = max(rounding, math.sqrt(size**2 + deviation) - size)
+            sizes.append(Size(self._steps[number], size, deviation))
         return sizes
 
     def _bias_factors(self) -> list[float]:
@@ -228,8 +249,12 @@ class Measurement:
             fitted = columns @ torch.linalg.solve(weighted @ columns, weighted @ targets)
             freedom = 1 - columns.shape[1] / self._chosen.uniform
             labelled, learned = (weights @ (targets - fitted).square() / freedom).tolist()
-            # Where noise swamps the labels' residual, the solution is the better picture of u.
-            square = learned if labelled < 2 * mean_noise else labelled - mean_noise
+            square = labelled - mean_noise
+            if square < mean_noise:
+                # Noise swamps the labels' residual, so the solution is the better picture of u,
+                # as far as the labels allow it.
+                deviation = labelled * math.sqrt(2 / self._chosen.uniform)
+                square = max(learned, square - DEVIATIONS * deviation)
             errors.append(self._plan.sampling.unit * math.sqrt(square))
         return errors
 

@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": nn.functional.silu,
-    "elu": nn.functional.elu,
+# The hidden layers take these in turn. "normal" makes a sum of normal bumps from two layers.
+ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], ...]] = {
+    "silu": (nn.functional.silu,),
+    "elu": (nn.functional.elu,),
+    "normal": (torch.square, torch.exp),
 }
 
 
@@ -36,12 +38,10 @@ class Perceptron(nn.Module):
 
     def features(self, z: Tensor) -> Tensor:
         """What the output layer sees. All is computed in the dtype of z."""
-        hidden = z
+        hidden, activations = z, itertools.cycle(ACTIVATIONS[self.activation])
         for layer in list(self.layers)[:-1]:
             layer = layer.to(z.dtype)
-            hidden = ACTIVATIONS[self.activation](
-                torch.addmm(layer[:, -1], hidden, layer[:, :-1].T)
-            )
+            hidden = next(activations)(torch.addmm(layer[:, -1], hidden, layer[:, :-1].T))
         return torch.cat([hidden, z, z * z - 1 / 3], dim=1) if self.skip else hidden
 
     def forward(self, z: Tensor) -> Tensor:

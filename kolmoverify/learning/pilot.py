@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from kolmoverify.learning import sizing
-from kolmoverify.learning.budget import PILOT_SHARE, Clock, measured_prices, speed_of
+from kolmoverify.learning.budget import PILOT_SHARE, SLACK, Clock, measured_prices, speed_of
 from kolmoverify.learning.gradient_check import why_gradients_fail
 from kolmoverify.learning.labels import Labels, NotFinite, Stream
 from kolmoverify.learning.plan import Check, Plan
 from kolmoverify.learning.sizing import Means
 from kolmoverify.learning.tallies import LEAST_SAMPLES, Tally
 from kolmoverify.multilevel import Level, Tails, remainder, search_tails, steps_that_keep_the_drift
-from kolmoverify.multilevel.outcomes import UNSEEN
+from kolmoverify.multilevel.outcomes import FARTHEST_WEIGHT
+from kolmoverify.multilevel.tails import FIRST_PATHS
 
 POINTS, LEAST_POINTS = 64, 8
 SHARE_PER_LEVEL, MOST_PER_LEVEL = 0.003, 2e8  # of the work
@@ -24,7 +25,7 @@ LEAST_TAIL_STEPS = 16  # fewer Euler steps cannot reach the tails of a product
 LARGEST_CORRECTION = 0.25  # of the spread of u: the corrections only refit the last layer
 FITTED_NUMBERS = 30  # about how many of its numbers the noise gets into
 FINEST_SHARE = 0.03  # of the work, for the fewest samples on the finest level
-TAILS_SHARE = 0.02  # of the work
+TAILS_SHARE, MOST_TAILS_SHARE = 0.02, 0.1  # of the work, and of a time budget
 LEAST_TAIL_PATHS, USUAL_TAIL_PATHS, MOST_TAIL_PATHS = 256, 2**14, 2**16
 # What the bias and the outcomes that are left out may add. Each is a share of the noise that the
 # budget leaves, and at least a share of the spread of u.
@@ -39,8 +40,11 @@ HIGHEST_PRICE = (
     FITTED_NUMBERS / CLEAR_GAIN
 )  # a larger gain is a tail that the noise would not cover
 WIDEST_UNSCALED = 1e30  # variances are squared again, and must stay far within float64
+ALIKE, DWARFED = 1e6, 10.0
+MANY_POINTS, MANY_ENTRIES = 2**14, 2**18
 DRAWS_PER_TALLY = 2**12
 USUAL_SAMPLES = 5
+CALLS_PER_ROUND = 4  # a round of the search of the tails takes as long as so many small calls
 NOT_SEARCHED = Tails(
     largest=0.0,
     tilt=None,
@@ -96,11 +100,14 @@ class Pilot:
 
         labels.sampling = replace(labels.modelled, unit=self._unit())
         labels.sampling, step_seconds = measured_prices(labels, clock, speed)
+        # Counted from here, as compiling must not cost a short run its checks.
+        self._deadline = min(clock.elapsed + PILOT_SHARE * clock.limit, clock.limit / 2) + SLACK
         self._most_steps = min(MOST_STEPS, sizing.most_steps(labels, self._means, step_seconds))
+        self._most_first_steps = max(min(MOST_PILOT_STEPS, self._most_steps), *self._given, 1)
         self._least_steps = self._believed_from(
             labels.timing.least_steps,
-            "the coefficients vary too fast in t for the {:,} steps that this run can take: allow "
-            "more time, or shorten T",
+            "the coefficients vary too fast in t for the {:,} steps that a first level can have in "
+            "this run: pass levels= that resolve them",
         )
         first_steps = self._given[0] if self._given else labels.grids(self._least_steps).steps(1)
         labels.sampling = replace(labels.sampling, first_steps=first_steps)
@@ -132,31 +139,48 @@ class Pilot:
         ):  # more steps can meet a jump that one cannot
             no_gradients = self._why_no_gradients(first.steps)
         steps = self._given or self._levels(probes[probes.index(first) :])
-        centre = float(first.means.mean())
-        spread = first.spread or abs(centre) or 1.0
+        centre, spread = self._scale(first)
         fit = sizing.fit(labels, self._means, steps, centre, spread, no_gradients)
-        return Plan(steps, labels.sampling, fit, self._check(steps, fit.widths, tails, tolerance))
+        return Plan(steps, labels.sampling, fit, self._check(steps, fit.widths, tails))
 
     @property
     def _is_late(self) -> bool:
-        return self._clock.is_past(PILOT_SHARE)
+        return self._clock.elapsed > self._deadline
 
     def _unit(self) -> float:
         """A power of two near the payoffs, if they are huge or tiny. One step cannot blow up."""
         labels = self.labels
         labels.sampling = labels.modelled
-        points = labels.box.sample(POINTS if self._clock.budget.seconds is None else LEAST_POINTS)
-        sizes = labels.values(points.to(labels.device), labels.level(1), 1, Stream.PILOT, 0).abs()
-        sizes = sizes.cpu()[sizes.cpu().isfinite() & (sizes.cpu() > 0)]
-        if not len(sizes) or 1 / WIDEST_UNSCALED < sizes.median() < WIDEST_UNSCALED:
+        count = POINTS if self._clock.budget.seconds is None else LEAST_POINTS
+        points = labels.box.sample(count, labels.seed).to(labels.device)
+        sizes = labels.values(points, labels.level(1), 1, Stream.PILOT, 0).abs().cpu()
+        sizes = sizes[sizes.isfinite() & (sizes > 0)]
+        if not len(sizes):
             return 1.0
-        return 2.0 ** math.floor(math.log2(sizes.median()))
+        median = float(sizes.median())
+        # The rim of a narrow feature is tiny too, but it spans many orders of magnitude.
+        is_alike = len(sizes) >= LEAST_POINTS / 2 and sizes.max() < ALIKE * median
+        is_tiny = median < 1 / WIDEST_UNSCALED and is_alike
+        return 2.0 ** math.floor(math.log2(median)) if is_tiny or median > WIDEST_UNSCALED else 1.0
+
+    def _scale(self, probe: _Probe) -> tuple[float, float]:
+        """The centre and the spread of u. If it is flat but for a narrow feature, the pilot's few
+        points see only that feature's rim, and many more are needed."""
+        labels, centre = self.labels, float(probe.means.mean())
+        level, usual = labels.level(probe.steps), math.hypot(probe.spread, probe.variance**0.5)
+        wanted = min(MANY_POINTS, MANY_ENTRIES // labels.inputs)
+        count = self._means.affordable(SHARE_PER_LEVEL, labels.work(level), LEAST_POINTS, wanted)
+        points = labels.box.at(labels.uniform(count, Stream.PILOT)).to(labels.device)
+        gaps = (labels.values(points, level, 1, Stream.PILOT, 1) - centre).nan_to_num(0.0, 0.0, 0.0)
+        if (overall := float(gaps.square().mean().sqrt())) > DWARFED * usual:
+            return centre, overall
+        return centre, probe.spread or abs(centre) or 1.0
 
     def _believed_from(self, steps: int | None, doubt: str) -> int:
-        """The steps that are needed, or 1 and a doubt if there can be no such level."""
-        if steps is not None and steps <= self._most_steps:
+        """The steps that are needed, or 1 and a doubt if they are too many for a first level."""
+        if steps is not None and steps <= self._most_first_steps:
             return steps
-        self._doubt = doubt.format(self._most_steps)
+        self._doubt = doubt.format(self._most_first_steps)
         return 1
 
     def _at_least(self, steps: int) -> int:
@@ -170,7 +194,7 @@ class Pilot:
             return [self._probe(self._given[0])]
         probes: list[_Probe] = []
         while True:
-            is_last = steps >= min(MOST_PILOT_STEPS, self._most_steps) or self._is_late
+            is_last = steps >= self._most_first_steps or self._is_late
             try:
                 probes.append(self._probe_and_change(steps))
             except NotFinite:
@@ -213,7 +237,7 @@ class Pilot:
             grid = labels.level(self._at_least(self._least_steps)).fine
             needed = self._believed_from(
                 steps_that_keep_the_drift(
-                    stepper, states[:, labels.family.x], grid, self._most_steps
+                    stepper, states[:, labels.family.x], grid, self._most_first_steps
                 ),
                 f"scheme={labels.scheme.name!r} moves the paths by much less than the drift does, "
                 "even with {:,} steps: choose a scheme that does not tame it",
@@ -237,11 +261,15 @@ class Pilot:
         level = labels.level(steps) if labels.is_exact else labels.level(2 * steps, steps)
         each = labels.work(level)
         wanted = int(min(MOST_TAIL_PATHS, max(USUAL_TAIL_PATHS, TAILS_SHARE * means.work / each)))
-        paths = means.affordable(TAILS_SHARE, each, 0, wanted)
+        paths = means.affordable(MOST_TAILS_SHARE, each, 0, wanted)
         if paths < LEAST_TAIL_PATHS or self._is_late:
             return NOT_SEARCHED
+        began = self._clock.elapsed
         usual = labels.values(self._points, level.alone, USUAL_SAMPLES, Stream.TAILS, draw=1)
-        tails = search_tails(
+        # Each round doubles the paths, and takes a while however few they are.
+        rounds = (self._deadline - began) / (CALLS_PER_ROUND * (self._clock.elapsed - began))
+        paths = int(min(paths, FIRST_PATHS * 2 ** min(rounds, math.log2(MOST_TAIL_PATHS))))
+        return search_tails(
             labels.sampler(compile=None),
             level,
             tolerance,
@@ -250,12 +278,6 @@ class Pilot:
             paths,
             usual.nan_to_num(0.0, 0.0, 0.0).median(1).values,
         )
-        if tails.unbounded:
-            self._doubt = (
-                "the payoff grows as fast as its outcomes get rare, so its mean may be infinite: "
-                "cap the payoff"
-            )
-        return tails
 
     def _adopt_the_tilt(self, tails: Tails, plain_steps: int, steps: int) -> bool:
         """Only where it gains more than it costs. If it does not, the tail adds so little variance
@@ -307,6 +329,8 @@ class Pilot:
     def _levels(self, probes: list[_Probe]) -> tuple[int, ...]:
         """From the first probe's steps to enough for a bias well below the noise."""
         labels, first = self.labels, probes[0].steps
+        if self._is_late:  # calls are slow, and each level would take several
+            return (probes[-1].steps,)
         allowed = self._allowed(probes[0], BIAS_SHARE, LEAST_BIAS)
         resolved = [probe for probe in probes if probe.change > 2 * probe.change_noise]
         known = resolved[-1] if resolved else min(probes, key=lambda p: p.change_noise * p.steps)
@@ -321,15 +345,14 @@ class Pilot:
         drops = range(0, (finest // first).bit_length(), DOUBLINGS)
         return tuple(sorted({first, *(finest >> drop for drop in drops)}))
 
-    def _check(
-        self, steps: tuple[int, ...], widths: tuple[int, ...], tails: Tails, tolerance: float
-    ) -> Check:
+    def _check(self, steps: tuple[int, ...], widths: tuple[int, ...], tails: Tails) -> Check:
         least_steps = max(self._least_steps, min(LEAST_TAIL_STEPS, self._most_steps))
         sized = sizing.check(self.labels, self._means, steps, widths, least_steps)
         return replace(
             sized,
             most_steps=2 * max(self._most_steps, steps[-1]),
             plain_paths=tails.plain_paths,
-            unweighed=tails.least_paths * tolerance / UNSEEN,
+            unweighed=tails.unweighed,
+            farthest=tails.largest * FARTHEST_WEIGHT if tails.unbounded else 0.0,
             doubt=self._doubt,
         )

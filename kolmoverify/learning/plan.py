@@ -58,6 +58,8 @@ class Check:
     """That the search of the tails drew."""
     unweighed: float
     """The size of an outcome that it met, but whose chance it could not tell."""
+    farthest: float
+    """If outcomes still grew where it ended, what the largest would add to the mean there."""
     doubt: str
     """Why no error can be given, or ""."""
 
@@ -102,6 +104,7 @@ class Plan:
             "tail_steps": check.tail_steps,
             "plain_paths": check.plain_paths,
             "unweighed": check.unweighed,
+            "farthest": check.farthest,
             "doubt": check.doubt,
         }
 
@@ -139,6 +142,7 @@ class Plan:
             tail_steps=header["tail_steps"],
             plain_paths=header["plain_paths"],
             unweighed=header["unweighed"],
+            farthest=header["farthest"],
             doubt=header["doubt"],
         )
         return cls(tuple(header["steps"]), sampling, fit, check)

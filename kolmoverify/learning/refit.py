@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from kolmoverify.learning.network import Perceptron
-from kolmoverify.learning.sizing import MOST_REFITTED_INPUTS
 
 RANK_CUT = 1e-5  # directions smaller than this, relative to the largest, are float32 rounding
 SHRINK = 2.0
+POINTS_PER_INPUT = 8  # that it takes to refit each input and its square
 
 
 def output_layer_change(
@@ -15,7 +15,7 @@ def output_layer_change(
 ) -> Tensor:
     """What to add to the output layer, for targets and their variances (levels, points)."""
     features = torch.nn.functional.pad(network.features(z).double(), (0, 1), value=1.0)
-    if z.shape[1] <= MOST_REFITTED_INPUTS:
+    if POINTS_PER_INPUT * z.shape[1] <= len(z):
         return _coefficients(features, weights, targets, noise).float()
     # The hidden features and the constant stay free. The inputs and their squares each keep the
     # network's own proportions, and may also move all together.

@@ -25,8 +25,7 @@ Residuals: TypeAlias = Callable[[Tensor, int], Tensor]
 ENTRIES_AT_ONCE = 2**17  # of the starts, so that they stay in cache
 THINNING, CONFIRMING_SAMPLES = 8, 4  # so the second round costs half as much as the first
 CANDIDATES, MOST_SAMPLES = 256, 32
-# Over the typical residual. Noise alone gets there less than once in a million.
-STANDS_OUT = 5.0
+STANDS_OUT, NOISE_DEVIATIONS = 4.0, 3.0  # over the typical residual, after allowing for noise
 TRIMMED = 0.02  # the share of the box that is left out of the typical residual
 
 MOST_FEATURES, CLIMBS = 8, 3
@@ -37,16 +36,16 @@ WIDE = 0.25  # a residual that keeps half its size this far away is flat along t
 # narrow has wild weights, and one that is too wide only wastes points.
 WIDENING = 1.5
 LARGEST_VOLUME = 0.01  # uniform points see a wider feature well enough
-LEAST_MASS = 0.25  # of a feature's squared residual, over that of the rest of the box
 
 
 @dataclass(frozen=True)
 class Findings:
     """`outliers` number the searched points that stand out, and `focus` has the features that
-    are both narrow and large enough to count."""
+    are both narrow and large enough to count. `peaks` are the residuals at their centres."""
 
     outliers: Tensor
     focus: Focus
+    peaks: Tensor
 
 
 def residuals_of(
@@ -67,8 +66,11 @@ def residuals_of(
     return residuals
 
 
-def search_box(residuals: Residuals, fractions: Tensor, is_late: Callable[[], bool]) -> Findings:
-    """`fractions` are uniform points. The search takes about 3 samples for each."""
+def search_box(
+    residuals: Residuals, fractions: Tensor, least_mass: float, is_late: Callable[[], bool]
+) -> Findings:
+    """`fractions` are uniform points, and the search takes about 3 samples for each. A feature
+    counts if its squared residual adds up to `least_mass` times that of the rest of the box."""
     first = residuals(fractions, 1)[:, 0]
     kept = _largest(first, len(fractions) // THINNING)
     second = residuals(fractions[kept], CONFIRMING_SAMPLES).sum(1) + first[kept]
@@ -77,7 +79,8 @@ def search_box(residuals: Residuals, fractions: Tensor, is_late: Callable[[], bo
     # The first points were not chosen for their residuals, so they show what is typical.
     samples = max(2, min(MOST_SAMPLES, len(fractions) // (4 * len(kept))))
     compared = torch.cat([fractions[kept], fractions[: len(kept)]])
-    sizes, plain = residuals(compared, samples).mean(1).abs().chunk(2)
+    drawn = residuals(compared, samples)
+    sizes, plain = _beyond_noise(drawn[: len(kept)]), drawn[len(kept) :].mean(1).abs()
     typical = float(plain.clamp(max=plain.quantile(1 - TRIMMED)).square().mean().sqrt())
     sizes, order = sizes.sort(descending=True)
     outliers = kept[order][sizes > STANDS_OUT * typical]
@@ -86,12 +89,23 @@ def search_box(residuals: Residuals, fractions: Tensor, is_late: Callable[[], bo
     per_climb = CLIMBS * 2 * HALVINGS * inputs * CONFIRMING_SAMPLES
     starts = _apart(fractions[outliers], min(MOST_FEATURES, len(fractions) // per_climb))
     if not len(starts) or is_late():
-        return Findings(outliers, Focus.none(inputs))
+        return Findings(outliers, Focus.none(inputs), first[:0])
     samples = min(samples, len(fractions) * CONFIRMING_SAMPLES // (per_climb * len(starts)))
-    centres, widths, peaks = _climb(lambda at: residuals(at, samples).mean(1).abs(), starts)
+    centres, widths = _climb(lambda at: residuals(at, samples).mean(1).abs(), starts)
+    at_the_top = residuals(centres, MOST_SAMPLES)
+    peaks = _beyond_noise(at_the_top)
     volumes = (math.sqrt(math.pi) * widths / WIDENING).clamp(max=1).prod(1)
-    counts = (volumes < LARGEST_VOLUME) & (peaks**2 * volumes > LEAST_MASS * typical**2)
-    return Findings(outliers, Focus(centres[counts], widths[counts]))
+    counts = (volumes < LARGEST_VOLUME) & (peaks**2 * volumes > least_mass * typical**2)
+    # Several climbs often end on one peak.
+    distances = ((centres[:, None] - centres) / widths).abs().amax(2)
+    counts &= ~((distances < 1) & counts).tril(-1).any(1)
+    return Findings(outliers, Focus(centres[counts], widths[counts]), at_the_top.mean(1)[counts])
+
+
+def _beyond_noise(residuals: Tensor) -> Tensor:
+    """The size of each row's mean that its own noise cannot explain."""
+    deviation, mean = torch.std_mean(residuals, dim=1)
+    return (mean.abs() - NOISE_DEVIATIONS * deviation / math.sqrt(residuals.shape[1])).relu()
 
 
 def _largest(values: Tensor, count: int) -> Tensor:
@@ -107,10 +121,10 @@ def _apart(points: Tensor, most: int) -> Tensor:
     return chosen
 
 
-def _climb(size: Callable[[Tensor], Tensor], centres: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _climb(size: Callable[[Tensor], Tensor], centres: Tensor) -> tuple[Tensor, Tensor]:
     """Move each centre to the largest size along every input, a few times over.
 
-    Returns the centres, their widths and the sizes there.
+    Returns the centres and their widths.
     """
     count, inputs = centres.shape
     lengths = 2.0 ** -torch.arange(1, HALVINGS + 1).to(centres)
@@ -130,4 +144,4 @@ def _climb(size: Callable[[Tensor], Tensor], centres: Tensor) -> tuple[Tensor, T
         centres = torch.where((size(together) > best)[:, None], together, alone).clamp(0, 1)
     peaks = size(centres)
     reach = ((profiles >= peaks[:, None, None] / 2) * offsets.abs()).amax(2).clamp(min=lengths[-1])
-    return centres, torch.where(reach < WIDE, WIDENING * reach, FLAT), peaks
+    return centres, torch.where(reach < WIDE, WIDENING * reach, FLAT)

@@ -24,15 +24,14 @@ ROUND_WORK = 8e6
 STEP_SHARE, DRAW_SHARE = 1 / 200, 0.02
 
 FULL_REFIT_SHARE, CORRECTION_SHARE = 0.55, 0.1
-REFIT_POINTS, LEAST_REFIT_POINTS, REFIT_POINTS_PER_INPUT = 4096, 64, 8
-MOST_REFITTED_INPUTS = 256  # the least squares cost the cube of the columns
+REFIT_POINTS, LEAST_REFIT_POINTS = 4096, 64
 BYTES_PER_ENTRY = 96  # of such a set of points: a dozen float64 copies as they become labels
 ERROR_POINTS, LEAST_ERROR_POINTS = 512, 32
 FIRST_ROUND_SHARE = 0.04  # of a time budget, for the fewest samples on all levels of a tally
 
 SEARCH_SHARE = 0.02  # of the work, for each search of the box
 SEARCH_SAMPLES = 3  # per point, on average
-LEAST_SEARCHED, USUAL_SEARCHED, MOST_SEARCHED = 256, 2**12, 2**20
+LEAST_SEARCHED, USUAL_SEARCHED, MOST_SEARCHED = 256, 2**12, 2**18
 MOST_SEARCHED_ENTRIES = 2**23
 WEIGHTS_PER_NORMAL = 20  # that a network applies in the time of drawing one
 WORK_PER_COORDINATE = 20
@@ -93,7 +92,6 @@ def fit(
         refitted = levels[1:]
         refit_share = CORRECTION_SHARE if refitted else 0.0
     wanted = min(REFIT_POINTS, max(BATCH, MOST_ENTRIES // inputs))
-    wanted = max(wanted, REFIT_POINTS_PER_INPUT * min(inputs, MOST_REFITTED_INPUTS))
     return Fit(
         centre=centre,
         spread=spread,
@@ -138,6 +136,7 @@ def check(
         tail_steps=min(least_steps, believed),
         plain_paths=0,
         unweighed=0.0,
+        farthest=0.0,
         doubt="",
     )
 

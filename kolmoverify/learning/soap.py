@@ -15,20 +15,21 @@ MOST_ROTATED = 512  # a longer side keeps its own basis: its eigenvectors would 
 
 
 class Soap:
-    def __init__(self, matrices: Sequence[Tensor]) -> None:
-        self.matrices = matrices
+    """Without `rotates` it is Adam, for numbers that have nothing in common."""
+
+    def __init__(self, matrices: Sequence[Tensor], *, rotates: bool = True) -> None:
+        self.matrices, self._longest = matrices, MOST_ROTATED if rotates else 0
         self.state: dict[str, Tensor] = {}
         for number, matrix in enumerate(matrices):
             self.state[f"{number}.mean"] = torch.zeros_like(matrix)
             self.state[f"{number}.square"] = torch.zeros_like(matrix)
             for side in self._sides(matrix):
-                identity = torch.eye(matrix.shape[side]).to(matrix)
+                identity = torch.eye(matrix.shape[side], dtype=matrix.dtype, device=matrix.device)
                 self.state[f"{number}.{side}.gram"] = 0 * identity
                 self.state[f"{number}.{side}.basis"] = identity
 
-    @staticmethod
-    def _sides(matrix: Tensor) -> list[int]:
-        return [side for side in (0, 1) if 1 < matrix.shape[side] <= MOST_ROTATED]
+    def _sides(self, matrix: Tensor) -> list[int]:
+        return [side for side in (0, 1) if 1 < matrix.shape[side] <= self._longest]
 
     @torch.no_grad()
     def step(self, gradients: Sequence[Tensor], rate: float, count: int) -> None:

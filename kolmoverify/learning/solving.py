@@ -40,6 +40,8 @@ FIRST_TRY_STEPS, LEAST_GROWTH, MOST_GROWTH = 400, 2, 8
 MARGIN = 1.5  # on the steps and the seconds that the next try is expected to need
 LEAST_TRY_SECONDS = 5.0
 SEED_BITS = 31
+# Compiling takes a few milliseconds per coordinate, and may have a tenth of a time budget.
+QUICK_DIM, DIM_PER_SECOND = 128, 25
 
 
 def solve(
@@ -85,7 +87,9 @@ def solve(
     settings = _thesis_settings(recipe, problem, levels)
     name = "thesis" if isinstance(recipe, Thesis) else recipe
     scheme = "euler" if scheme is None and (settings or levels) else scheme
-    runtime = Runtime.of(device)
+    # Compiled from the start, a resumed run repeats the unbroken one to the bit.
+    is_quick = problem.sde.dim <= max(QUICK_DIM, DIM_PER_SECOND * (seconds or math.inf))
+    runtime = Runtime.of(device, compile=True if is_quick else None)
     require_room(len(problem.box.names), runtime.device)
     with (
         torch.inference_mode(False),
@@ -130,7 +134,7 @@ def _train(
     if stage := checkpoints.resumed:
         budget, spent = Budget(stage.seconds, stage.steps), stage.spent
     best = solution = run(Clock(budget, started), spent)
-    while target and best.error.high > target and solution.record.status == FINISHED:
+    while target and best.error.high > target and solution.record.status != INTERRUPTED:
         spent = solution.record.seconds
         took = spent - solution.record.history[0]["seconds"]
         if budget.steps in (None, limit.steps) or spent + took > (limit.seconds or math.inf):
@@ -170,9 +174,9 @@ def _with_outcome(best: Solution, last: Solution, target: float | None) -> Solut
         message = (
             f"error={target:g} was not reached: the error is {error}. Allow more seconds or steps."
         )
-    elif math.isinf(error.high):
+    elif best.record.status == ERROR_UNKNOWN:
         status, message = ERROR_UNKNOWN, f"The solution's error is {error}."
-    elif not target and error.estimate >= error.constant:
+    elif best.record.status == NO_BETTER and not target:
         status = NO_BETTER
         message = (
             f"The solution is no better than a constant: its error is {error}. "

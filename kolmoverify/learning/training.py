@@ -21,7 +21,16 @@ from kolmoverify.learning.measuring import Measurement
 from kolmoverify.learning.metrics import metrics
 from kolmoverify.learning.network import Perceptron
 from kolmoverify.learning.plan import Plan
-from kolmoverify.learning.record import FAILED, FINISHED, INTERRUPTED, Position, Stage, Training
+from kolmoverify.learning.record import (
+    ERROR_UNKNOWN,
+    FAILED,
+    FINISHED,
+    INTERRUPTED,
+    NO_BETTER,
+    Position,
+    Stage,
+    Training,
+)
 from kolmoverify.learning.solution import Solution
 
 RECORDS, SCORED_POINTS = 24, 256
@@ -108,7 +117,7 @@ class Trainer:
                 self._save()
                 solution, fitted = self._solution(final=not self._interrupted), self._tick()
                 self._record(solution)
-                solution.error = self._measure(solution, show)
+                solution.error, status = self._measure(solution, show)
         except NotFinite as cause:
             failed_at = self.position.step
             self.position = self.recipe.restore(self._go_back)
@@ -121,7 +130,7 @@ class Trainer:
             solution = self._unfinished(name, "training stopped before it was measured")
             message = f"training stopped at step {self.position.step}: {cause}"
             raise TrainingError(message, solution) from cause
-        status = INTERRUPTED if self._interrupted else FINISHED
+        status = INTERRUPTED if self._interrupted else status
         solution.record = self._training(name, status, fitted)
         return solution
 
@@ -186,10 +195,11 @@ class Trainer:
             tensor.detach().copy_(self._good_state[name])
         return self._good_position
 
-    def _measure(self, solution: Solution, show: Callable[[float], None]) -> Error:
+    def _measure(self, solution: Solution, show: Callable[[float], None]) -> tuple[Error, str]:
+        """The error, and the status that it calls for."""
         plan, clock, began = self.recipe.plan, self._clock, self.elapsed
         if plan.check.doubt:
-            return Error.unknown(plan.check.doubt)
+            return Error.unknown(plan.check.doubt), ERROR_UNKNOWN
         measurement = Measurement(
             self.labels, plan, solution, self.recipe.focus, lambda: clock.is_nearly_over
         )
@@ -197,13 +207,17 @@ class Trainer:
         seconds, done = min(ERROR_SHARE * clock.limit, max(clock.limit - began, 1e-9)), 0.0
         while not measurement.tally.is_complete or (done < 1 and not self._interrupted):
             if self._tick() > clock.limit + GRACE_SECONDS:
-                return Error.unknown("no time was left to measure it: allow more seconds")
+                return Error.unknown("no time was left for it: allow more seconds"), ERROR_UNKNOWN
             measurement.refine(done)
             done = (self._tick() - began) / seconds
             if clock.budget.steps:
                 done = max(done, measurement.share_done)
             show(FIT_SHARE + (1 - FIT_SHARE) * min(1.0, done))
-        return self.labels.ranks.on_first(measurement.error)
+        error = self.labels.ranks.on_first(measurement.error)
+        if math.isinf(error.high):
+            return error, ERROR_UNKNOWN
+        is_better = self.labels.ranks.on_first(measurement.beats_a_constant)
+        return error, FINISHED if is_better else NO_BETTER
 
     def _solution(self, *, final: bool) -> Solution:
         recipe = self.recipe

@@ -1,5 +1,7 @@
 """A Kolmogorov equation on a box: u(T, x) is the mean payoff of the paths that start at x."""
 
+import copy
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +18,12 @@ from kolmoverify.simulation.functionals import takes_time
 MAX_INPUTS = 10_000
 
 
+@functools.lru_cache(maxsize=4)
+def _sobol_engine(inputs: int, seed: int) -> torch.quasirandom.SobolEngine:
+    """Scrambling takes 50 microseconds for each input."""
+    return torch.quasirandom.SobolEngine(inputs, scramble=True, seed=seed)
+
+
 @dataclass(frozen=True, eq=False)
 class Box:
     """The named inputs of u and their ranges, in float64. With `has_time` the first is the time."""
@@ -28,7 +36,7 @@ class Box:
     def at(self, fractions: Tensor) -> Tensor:
         """The points at these fractions of each range."""
         low, high = self.low.to(fractions.device), self.high.to(fractions.device)
-        return low + fractions.double() * (high - low)
+        return (fractions.double() * (high - low)).add_(low)
 
     def sample(self, count: int, seed: int = 0) -> Tensor:
         """Uniform points on the CPU, spread evenly."""
@@ -37,9 +45,7 @@ class Box:
     def fractions(self, count: int, seed: int = 0) -> Tensor:
         """The same points in the unit cube: a scrambled Sobol sequence, moved off the faces."""
         with torch.device("cpu"):
-            engine = torch.quasirandom.SobolEngine(
-                len(self.names), scramble=True, seed=seed % 2**32
-            )
+            engine = copy.deepcopy(_sobol_engine(len(self.names), seed))
             return engine.draw(count, dtype=torch.float64) + 2.0 ** -(engine.MAXBIT + 1)
 
     def lift(self, points: Tensor) -> Tensor:

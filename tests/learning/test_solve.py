@@ -20,7 +20,7 @@ from kolmoverify.learning.thesis import ThesisRecipe
 from kolmoverify.problems import BUILT_IN_PDES
 from kolmoverify.runtime import Runtime
 
-CPU = Runtime.of("cpu")
+CPU = Runtime.of(compile=True)
 BROWNIAN = kv.SDE(lambda t, x: 0 * x, lambda t, x: torch.ones_like(x), 2)
 
 
@@ -171,6 +171,18 @@ def test_it_is_a_module_with_gradients(solution):
     torch.testing.assert_close(by_func, expected, atol=0.05, rtol=0)
     # The list is computed in float64, and the tensor as a float32 sum of terms near 1.
     np.testing.assert_allclose(solution(x.tolist()), values.detach(), atol=1e-5)
+
+
+def test_float64_points_get_float64_answers(solution):
+    point = torch.tensor([[0.3, 0.1]], dtype=torch.float64, requires_grad=True)
+    slope = torch.autograd.grad(solution(point).sum(), point)[0][0, 0].item()
+
+    def difference(dtype):
+        low, high = solution(np.array([[0.3, 0.1], [0.3 + 1e-8, 0.1]], dtype))
+        return (high - low) / 1e-8
+
+    assert difference(np.float64) == pytest.approx(slope, rel=1e-5)
+    assert difference(np.float32) != pytest.approx(slope, rel=0.1)
 
 
 def test_bad_points_are_named(solution):
