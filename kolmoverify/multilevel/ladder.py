@@ -179,7 +179,7 @@ class Ladder:
                     new.coarse += Moments.of(
                         samples.weighted(samples.coarse, self.centre)[:checked]
                     )
-                    new.ends_differ = new.ends_differ or _differ(*samples.ends, rung.steps)
+                    new.ends_differ = new.ends_differ or _differ(samples.ends, rung.steps)
             new.paths += len(term)
             new.cost += level.cost * len(term)
             if not self.paths_differ:
@@ -206,7 +206,8 @@ class Ladder:
             self.paths_differ |= differ
 
 
-def _differ(fine: Tensor, coarse: Tensor, steps: int) -> bool:
+def _differ(ends: list[Tensor], steps: int) -> bool:
     """By more than a rounding in each step."""
+    fine, coarse = ends
     rounding = steps * torch.finfo(fine.dtype).eps * fine.abs().amax(0)
     return not ((fine - coarse).abs() <= rounding).all()

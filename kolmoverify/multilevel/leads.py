@@ -56,7 +56,7 @@ def new_leads(discovered: Outcomes, usual: float, known: list[Tensor], m: int) -
 def refined(hits: Outcomes, m: int) -> list[Tensor]:
     """Where these outcomes lie, for the sizes that add most to the variance. Outcomes of another
     size or sign may lie somewhere else."""
-    leads = []
+    leads: list[Tensor] = []
     while len(hits.fine) and len(leads) < BANDS_PER_LEAD:
         logarithms = hits.weights.log() + 2 * hits.fine.abs().log()
         ratios = hits.fine / hits.fine[logarithms.argmax()]

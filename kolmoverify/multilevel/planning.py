@@ -176,7 +176,7 @@ class Planner:
         """Paths that it takes to meet the allowed variance, and every outcome that is known."""
         variances = self._variances
         scale = self._effort(variances) / self.allowed**2 if self.variance > self.allowed**2 else 0
-        needed, least = {}, self.least_paths
+        needed, least = {}, float(self.least_paths)
         for term, variance in reversed(variances.items()):
             needed[term] = max(least, scale * math.sqrt(variance / self._work(term)))
             # Coarse grids meet far outcomes less often. They are cheaper too, so none gets fewer

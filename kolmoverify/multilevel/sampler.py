@@ -148,7 +148,7 @@ class LevelSampler:
             x0 = self.setup.x0 if starts is None else starts[_rows(batch, paths)]
             sweep = Sweep(tracks, x0, self.setup.T, self.seed, stream)
             for block in sweep.blocks(batch, shared=shared):
-                yield self._run(block, [track.steps for track in tracks], stream, tilt)
+                yield self._run(block, sweep.grids, stream, tilt)
 
     def _batches(self, paths: range, tilt: Tilt | None, shared: bool) -> Iterator[range]:
         """Few enough paths at a time for what each holds beyond its state."""
