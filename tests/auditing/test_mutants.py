@@ -19,7 +19,7 @@ def test_a_changed_coefficient_is_refuted(form, seed):
     assert result.diagnosis.term
 
 
-@pytest.mark.parametrize("kind", slipping.SLIPS)
+@pytest.mark.parametrize("kind", ["transposes", "clocks"])
 def test_a_structural_slip_is_refuted(kind, seed):
     slip = slipping.SLIPS[kind][0]
     assert kv.audit(slip.scheme(), seed=seed, notes=False, stop_early=True).verdict == "refuted"

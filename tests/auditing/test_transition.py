@@ -59,7 +59,7 @@ def third_order(factor):
         (third_order(1.01), 2),
         (two_step, 2),
         (leimkuhler_matthews, 1),
-        (reversible_heun, 1),
+        pytest.param(reversible_heun, 1, marks=pytest.mark.slow),
     ],
     ids=lambda value: getattr(value, "name", None),
 )

@@ -121,4 +121,4 @@ def in_moment(parts: dict[str, np.ndarray], excess: np.ndarray, blur: Blur) -> I
         share = "is missing" if abs(1 + factor) < SAME else f"has the factor {1 + factor:.4g}"
         yield f"Its part from the mean of {name} {share}."
     elif parts:
-        yield f"That term is the mean of {' + '.join(parts)}, each times its coefficients."
+        yield f"That term comes from the mean of {', '.join(parts)}."
