@@ -6,7 +6,7 @@ translated to NumPy, and tied to equations of 10, 30 or 100 dimensions.
 
 A refutation counts only if one step of the unchanged scheme, in the same form, has no defect on the
 same problem. A survivor is run beside the original on shared paths: it is harmless if the two
-differ by no more than the claimed orders allow.
+differ by no more than the claimed orders allow. A harmless one is not audited in the other forms.
 """
 
 import functools
@@ -25,7 +25,7 @@ from kolmoverify.auditing.one_step import one_step_conditions
 from kolmoverify.auditing.pilot import ladder
 from kolmoverify.schemes import BUILT_IN
 
-FALSE_ALARM = "FALSE ALARM"
+FALSE_ALARM, NOT_RUN = "FALSE ALARM", "not run"
 
 
 def verdict(mutant: Mutant, form: str) -> str:
@@ -70,9 +70,12 @@ def study(scheme: kv.Scheme) -> tuple[Row, list[Row]]:
     """The counts of refuted mutants, and a row for each that survives in some form."""
     verdicts, survivors = [], []
     for mutant in mutants(scheme):
-        verdicts.append({form: verdict(mutant, form) for form in FORMS})
+        verdicts.append(dict.fromkeys(FORMS, NOT_RUN) | {"torch": verdict(mutant, "torch")})
+        measure_harm = functools.cache(functools.partial(harm, scheme, mutant.in_torch()))
+        if verdicts[-1]["torch"] == "refuted" or not measure_harm()[0]:
+            verdicts[-1] |= {form: verdict(mutant, form) for form in FORMS if form != "torch"}
         if set(verdicts[-1].values()) != {"refuted"}:
-            harmless, slope = harm(scheme, mutant.in_torch())
+            harmless, slope = measure_harm()
             row = {"Scheme": scheme.name, "Change": mutant.change, **verdicts[-1]}
             survivors.append(
                 row | {"Slope of the distance": slope, "Harmless": "yes" if harmless else "NO"}
