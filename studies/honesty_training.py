@@ -33,7 +33,7 @@ from torch import Tensor
 
 import kolmoverify as kv
 
-STEPS, SCORED_POINTS = 160, 2**13
+STEPS, SCORED_POINTS = 120, 2**13
 BUMP_REACH = 5.0  # of its widths: the true error is integrated apart within this distance
 
 

@@ -74,8 +74,8 @@ class Labels:
         self.inputs, self._antithetic = len(self.box.names), antithetic
         self.paths_per_sample = 2 if antithetic else 1
         self.family = family = Family(problem)
-        self._examples = self.box.lift(self.box.sample(EXAMPLES, seed)).to(self.device)
-        members = family.members(self._examples, runtime)
+        self.examples = self.box.lift(self.box.sample(EXAMPLES, seed)).to(self.device)
+        self.members = members = family.members(self.examples, runtime)
         self.member = min(members, key=lambda each: len(each.sde.structure.classes))
         self.is_exact = scheme is None and problem.exact is not None
         for member in members:
@@ -89,9 +89,10 @@ class Labels:
         step_work = self._plain.stepper.cost(family.end)
         self.sampling = self.modelled = Sampling(1, step_work, END_WORK_PER_INPUT * self.inputs)
 
-    def sampler(self, compile: bool | None) -> LevelSampler:
-        """A new sampler of the payoff, from lifted starts."""
-        return self._sampler(self._lifted, self._read, compile)
+    def sampler(self, compile: bool | None, scheme: Scheme | None = None) -> LevelSampler:
+        """A new sampler of the payoff, from lifted starts. By default it has the labels' scheme."""
+        lifted = self._lifted if scheme is None else self.family.lifted(scheme, self.timing.dates)
+        return self._sampler(lifted, self._read, compile)
 
     def grids(self, first_steps: int) -> Grids:
         return Grids(0.0, self.family.end, self.timing.dates, first_steps)
@@ -104,9 +105,9 @@ class Labels:
     def levels(self, steps: Sequence[int]) -> list[Level]:
         return [self.level(*pair) for pair in step_pairs(steps)]
 
-    def work(self, level: Level) -> float:
-        """Of one sample, in normals drawn."""
-        sampling, paths = self.sampling, self.paths_per_sample
+    def work(self, level: Level, sampling: Sampling | None = None) -> float:
+        """Of one sample, in normals drawn. By default, under the present sampling."""
+        sampling, paths = sampling or self.sampling, self.paths_per_sample
         return paths * (level.cost * sampling.step_work + len(level.grids) * sampling.end_work)
 
     def gradient_work(self, level: Level) -> float:
@@ -183,19 +184,6 @@ class Labels:
                 "domain. Guard the payoff, or choose a stabler scheme"
             )
 
-    def require_a_sound_problem(self) -> None:
-        """Refuse a payoff that fails on the box, and a scheme that ignores a path's own T."""
-        if not self.family.payoff(self._examples).isfinite().all():
-            raise InputError("payoff is not finite on the box: guard it, or shrink the box.")
-        if self.family.has_time:
-            at_zero = torch.nn.functional.pad(self._examples[:, 1:], (1, 0))
-            if not torch.allclose(self.ends(at_zero, self.level(1).fine), at_zero, atol=0):
-                raise InputError(
-                    f"scheme={self.scheme.name!r} moves a path whose T is 0. With a range for T, "
-                    "each path's time is part of its coefficients, so write the step with "
-                    "sde.drift and sde.diffuse, or leave the scheme out."
-                )
-
     def ends(self, lifted: Tensor, grid: Grid) -> Tensor:
         """Where one plain path from each lifted start ends."""
         blocks = self._plain.blocks(Level(grid), range(len(lifted)), Stream.PILOT, lifted)
@@ -215,7 +203,7 @@ class Labels:
     def _sampler(
         self, scheme: Scheme, read: Reader, compile: bool | None, *, differentiable: bool = False
     ) -> LevelSampler:
-        setup = replace(self.member, x0=self._examples, runtime=self.runtime.compiling(compile))
+        setup = replace(self.member, x0=self.examples, runtime=self.runtime.compiling(compile))
         options = {"antithetic": self._antithetic, "differentiable": differentiable}
         return LevelSampler(setup, scheme, read, self.seed, **options)  # type: ignore[arg-type]
 

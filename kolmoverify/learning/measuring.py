@@ -26,7 +26,7 @@ from kolmoverify.multilevel import Size, bias_rate, decay, fails_to_fall, rarest
 DEVIATIONS = 2.4
 # The bias left after a level, over that level's mean, lies between its values at these orders.
 SLOWEST_ORDER, ORDER_MARGIN = 0.5, 0.5
-EXTRA_SHARE = 0.25  # of the uniform points: so many for the outliers, and for the features
+OUTLIER_SHARE, FEATURE_SHARE = 0.25, 1.0  # of the uniform points: so many more for each kind
 LEAST_MASS = 0.1  # of a feature, over the rest of the squared error
 ROUNDS_PER_LEVEL = 4  # at least, so that the samples can go where they are needed
 LOOK_AT_THE_BIAS = 0.25  # after this share of the work
@@ -163,13 +163,17 @@ class Measurement:
             findings = search_box(residuals, fractions, LEAST_MASS, is_late)
             outliers, focus = findings.outliers, known + findings.focus
 
-        extra = int(EXTRA_SHARE * check.points)
+        most_outliers, extra = (
+            int(share * check.points) for share in (OUTLIER_SHARE, FEATURE_SHARE)
+        )
         is_outlier = torch.zeros(searched, dtype=torch.bool, device="cpu").index_fill(
             0, outliers, 1
         )
         uniform = fractions[: check.points][~is_outlier[: check.points]]
         generator = labels.generator(0)
-        picked = outliers[torch.randperm(len(outliers), generator=generator, device="cpu")[:extra]]
+        picked = outliers[
+            torch.randperm(len(outliers), generator=generator, device="cpu")[:most_outliers]
+        ]
         # Each point is given the number of draws that it stands for.
         sets = [(uniform, searched - len(outliers)), (fractions[picked], len(outliers))]
         if len(focus):

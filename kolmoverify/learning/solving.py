@@ -28,6 +28,7 @@ from kolmoverify.learning.record import (
 )
 from kolmoverify.learning.sizing import require_room
 from kolmoverify.learning.solution import Solution
+from kolmoverify.learning.soundness import require_a_sound_payoff, require_each_paths_time
 from kolmoverify.learning.thesis import Thesis, ThesisRecipe
 from kolmoverify.learning.threads import one_torch_thread
 from kolmoverify.learning.training import Recipe, Trainer
@@ -100,7 +101,8 @@ def solve(
     ):
         seed = runtime.seed(checkpoints.seed if seed is None else seed, SEED_BITS)
         labels = Labels(problem, scheme, seed, runtime, antithetic=settings is None)
-        labels.require_a_sound_problem()
+        require_a_sound_payoff(labels)
+        require_each_paths_time(labels)
         call = Call(problem, seed, seconds, steps, error, levels, scheme, settings)
         runtime.ranks.gather(None, call._replace(problem=None, scheme=labels.scheme_name))  # type: ignore[arg-type]
         checkpoints.belong_to(call)

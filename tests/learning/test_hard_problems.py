@@ -11,6 +11,7 @@ from torch.special import ndtr
 import kolmoverify as kv
 from kolmoverify.learning.focus import FLAT, Focus
 from kolmoverify.learning.labels import Labels, Stream
+from kolmoverify.problems.geometric import lognormal
 from kolmoverify.runtime import Runtime
 
 GBM = kv.SDE(lambda t, x: 0.05 * x, lambda t, x: 0.2 * x, dim=1)
@@ -76,6 +77,18 @@ def test_a_scheme_that_ignores_each_paths_time_is_refused():
 
     with pytest.raises(kv.InputError, match="moves a path whose T is 0"):
         kv.solve(kv.Kolmogorov(noise_of(1.0), first, 0, 1, (0, 1), exact=exact), steps=1)
+
+
+@pytest.mark.filterwarnings("ignore::kolmoverify.NotReachedWarning")
+def test_an_exact_sampler_is_refused_only_where_it_is_wrong(seed):
+    def from_time_0(sde, t, x, h, noise):
+        return x * torch.exp(0.1 * h**2 - 0.02 * h + 0.2 * noise.dW)
+
+    sde = kv.SDE(lambda t, x: 0.2 * t * x, lambda t, x: 0.2 * x, dim=1)
+    right = kv.Kolmogorov(sde, first, 1.0, 2.0, 1.0, exact=from_time_0)
+    assert kv.solve(right, steps=2, seed=seed).record.scheme == "exact"
+    with pytest.raises(kv.InputError, match="is not exact"):
+        kv.solve(dataclasses.replace(right, exact=lognormal), steps=2, seed=seed)
 
 
 def test_a_rare_large_outcome_is_in_the_value(seed):

@@ -301,6 +301,7 @@ def test_folding_batch_normalisation_keeps_the_function(seed):
         ({"T": (1.0, 0.5)}, "range of t"),
         ({"parameters": {"sigma": (0, 1)}}, "nothing takes"),
         ({"parameters": {"X1": (0, 1)}}, "another column"),
+        ({"payoff": lambda x: x[:, 0] - x.mean()}, "mixes paths"),
         ({"payoff": lambda x: x}, "one number per path"),
         ({"payoff": lambda x: x[:, 0].log()}, "not finite"),
         ({"payoff": lambda x: (x[:, 0] + 1.5).log()}, "could not start"),
