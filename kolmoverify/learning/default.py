@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from kolmoverify.learning.budget import FIT_SHARE, Clock
-from kolmoverify.learning.bumps import Bumps
-from kolmoverify.learning.focus import FLAT, Focus
+from kolmoverify.learning.features import Features
 from kolmoverify.learning.labels import Labels, NotFinite, Stream
 from kolmoverify.learning.network import Perceptron
 from kolmoverify.learning.plan import Plan
 from kolmoverify.learning.record import Position
 from kolmoverify.learning.refit import output_layer_change
-from kolmoverify.learning.search import MOST_FEATURES, WIDENING, Findings, residuals_of, search_box
+from kolmoverify.learning.search import Findings, residuals_of, search_box
 from kolmoverify.learning.soap import Soap
 from kolmoverify.learning.tallies import Tally
 from kolmoverify.learning.threads import Draws
@@ -25,9 +24,6 @@ from kolmoverify.learning.threads import Draws
 RATE, WARM_UP_STEPS = 2.5e-2, 40
 # Keep one loss from swamping the other where its labels are nearly free of noise.
 VALUE_FLOOR, SLOPE_FLOOR = 1e-4, 1e-3
-# Of the network's steps. The early search leaves time to learn a feature, and the later one sees
-# smaller ones, as the rest of the box fits better by then.
-SEARCHES_AT = (0.15, 0.45)
 LEAST_MASS = 1.0  # a feature gets half of the points, so it must hold half of the squared error
 
 
@@ -59,10 +55,7 @@ class DefaultRecipe:
         self._draws = Draws(self._draw, ahead=device.type == "cpu" and labels.runtime.threads > 1)
         self._label_sums = self._middle.new_zeros(2)  # of weighted labels, and of their weights
 
-        self._features = self._middle.new_zeros(2, MOST_FEATURES, inputs)  # centres and widths
-        self._feature_count, self._searches = torch.zeros(2, dtype=torch.int64, device="cpu")
-        self.bumps = Bumps(MOST_FEATURES, inputs).to(device)
-        self._bump_optimiser = Soap([self.bumps.learned], rotates=False)
+        self._features = Features(inputs, device)
         self._uniform = self.box.fractions(fit.refit_points, labels.seed + 1).to(device)
         refitted = levels if fit.refits_first_level else levels[1:]
         self.tally = Tally(labels, self.box.at(self._uniform), refitted, Stream.REFIT)
@@ -81,12 +74,7 @@ class DefaultRecipe:
             "soap": self.optimiser.state,
             "refit": self.tally.state,
             "labels": {"sums": self._label_sums},
-            "focus": {
-                "features": self._features,
-                "count": self._feature_count,
-                "searches": self._searches,
-            },
-            "bumps": self.bumps.state_dict() | self._bump_optimiser.state,
+            "features": self._features.state,
         }
         return {f"{part}.{name}": v for part, values in parts.items() for name, v in values.items()}
 
@@ -103,14 +91,12 @@ class DefaultRecipe:
             self.tally.refine(fit.round_work)
             return None
         draw, place = divmod(number, fit.batches_per_draw)
-        due = sum(training >= share for share in SEARCHES_AT)
-        if place == 0 and due > self._searches and fit.search_points and not len(self.focus):
-            self._searches.fill_(due)
+        if place == 0 and fit.search_points and self._features.take_a_turn(training):
             self._search_the_box()
         batch = self._draws[draw][place]
         loss, misfit = self._loss(batch)
         layers = self.optimiser.matrices
-        learned = [*layers, self.bumps.learned] if len(self.focus) else layers
+        learned = [*layers, self._features.bumps.learned] if len(self.focus) else layers
         gradients = torch.autograd.grad(loss, learned)
         excess, sums = misfit - batch.value_noise, batch.weights @ batch.values
         summary = torch.stack([loss, excess, sums, batch.weights.sum()]).detach()
@@ -118,7 +104,7 @@ class DefaultRecipe:
         rate = RATE * min(1, (number + 1) / WARM_UP_STEPS) * (1 - training)
         self.optimiser.step(gradients[: len(layers)], rate, number + 1)
         if len(self.focus):
-            self._bump_optimiser.step(gradients[len(layers) :], rate, number + 1)
+            self._features.optimiser.step(gradients[len(layers) :], rate, number + 1)
         self._label_sums += summary[2:]
         return summary[:2]
 
@@ -145,10 +131,10 @@ class DefaultRecipe:
                 targets[0] -= self._fit.centre / self._fit.spread + self._plus_bumps(network, z)
             noise = tally.noise / self._fit.spread**2
             network.layers[-1].add_(output_layer_change(network, z, tally.weights, targets, noise))
-        return [network, self.bumps.folded()] if len(self.focus) else [network]
+        return [network, self._features.bumps.folded()] if len(self.focus) else [network]
 
     def _plus_bumps(self, network: Perceptron, z: Tensor) -> Tensor:
-        return network(z) + self.bumps(z) if len(self.focus) else network(z)
+        return network(z) + self._features.bumps(z) if len(self.focus) else network(z)
 
     def _is_late(self) -> bool:
         return self.labels.ranks.on_first(lambda: self._clock.is_nearly_over)
@@ -189,32 +175,21 @@ class DefaultRecipe:
             return fit.centre + fit.spread * network(self._standardised(points)).double()
 
         def search() -> Findings:
-            stream, late = Stream.FIT_SEARCH, lambda: self._clock.is_past(FIT_SHARE)
-            residuals = residuals_of(predict, labels, self._first_level, stream)
-            return search_box(
-                residuals, labels.uniform(fit.search_points, stream), LEAST_MASS, late
-            )
+            residuals = residuals_of(predict, labels, self._first_level, Stream.FIT_SEARCH)
+            fractions = labels.uniform(fit.search_points, Stream.FIT_SEARCH)
+            return search_box(residuals, fractions, LEAST_MASS, is_late)
+
+        def is_late() -> bool:
+            return self._clock.is_past(FIT_SHARE)
 
         findings = labels.on_first_rank(search)
-        focus = findings.focus.to(labels.device)
-        self._features[:, : len(focus)] = torch.stack([focus.centres, focus.widths])
-        self._feature_count.fill_(len(focus))
+        focus, heights = findings.focus.to(labels.device), -findings.peaks / fit.spread
+        self._features.adopt(focus, heights, lambda at: self._standardised(self.box.at(at)))
         self._follow_the_focus()
-
-        def standardised(fractions: Tensor) -> Tensor:
-            return self._standardised(self.box.at(fractions.clamp(0, 1)))
-
-        # The network's time is a square root, so the widths are measured there anew.
-        reach = focus.widths / WIDENING
-        low, high = (focus.centres - reach).clamp(min=0), (focus.centres + reach).clamp(max=1)
-        deviations = (standardised(high) - standardised(low)) * reach / (high - low)
-        steepness = torch.where(focus.widths < FLAT, 1 / deviations, 0.0)
-        heights = -findings.peaks.to(labels.device) / fit.spread
-        self.bumps.place(standardised(focus.centres), steepness, heights)
 
     def _follow_the_focus(self) -> None:
         """The search comes before the refit, so no samples are lost when the points move."""
-        self.focus = Focus(*self._features[:, : int(self._feature_count)])
+        self.focus = self._features.focus
         fractions, weights = self.focus.mixed(self._uniform)
         self.tally.points, self.tally.weights = self.box.at(fractions), weights / len(weights)
 

@@ -37,19 +37,21 @@ class Focus:
         return Focus(self.centres.to(device), self.widths.to(device))
 
     def near_features(self, uniform: Tensor) -> Tensor:
-        """Map uniform points (..., count, inputs) to the features, which take turns."""
-        turn = torch.arange(uniform.shape[-2], device=uniform.device) % len(self)
-        below, inside = (part[turn] for part in self._chances)
+        """Map uniform points (..., count, inputs) to the features, a run of them to each. Every
+        n-th point of a Sobol sequence would not be evenly spread."""
+        feature = self._owners(uniform.shape[-2]).to(uniform.device)
+        below, inside = (part[feature] for part in self._chances)
         normal = ndtri(below + uniform * inside)
-        return (self.centres[turn] + self.widths[turn] * normal).clamp(0, 1)
+        return (self.centres[feature] + self.widths[feature] * normal).clamp(0, 1)
 
     def density(self, fractions: Tensor, count: int) -> Tensor:
         """How many of `count` points from `near_features` fall here, per unit of volume."""
         total = fractions.new_zeros(fractions.shape[:-1])
+        counts = self._owners(count).bincount(minlength=len(self)).tolist()
         scales = (math.sqrt(2 * math.pi) * self.widths * self._chances[1]).log().sum(1)
-        for turn, (centre, width) in enumerate(zip(self.centres, self.widths, strict=True)):
-            exponent = -((fractions - centre) / width).square().sum(-1) / 2 - scales[turn]
-            total += len(range(turn, count, len(self))) * exponent.exp()
+        for feature, (centre, width) in enumerate(zip(self.centres, self.widths, strict=True)):
+            exponent = -((fractions - centre) / width).square().sum(-1) / 2 - scales[feature]
+            total += counts[feature] * exponent.exp()
         return total
 
     def mixed(self, uniform: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,6 +66,9 @@ class Focus:
         staying, moving = uniform.split([count - moved, moved], dim=-2)
         fractions = torch.cat([staying, self.near_features(moving)], dim=-2)
         return fractions, count / (count - moved + self.density(fractions, moved))
+
+    def _owners(self, count: int) -> Tensor:
+        return torch.arange(count, device="cpu") * len(self) // count
 
     @property
     def _chances(self) -> tuple[Tensor, Tensor]:

@@ -119,9 +119,8 @@ class Labels:
         else:
             added = level.cost * WITH_BACKWARD_PASS * self._tracked.stepper.cost(end)
         # What makes plain labels slower than their model slows these down alike.
-        return self.work(level) + self.paths_per_sample * added * (
-            self.sampling.step_work / modelled.step_work
-        )
+        slowdown = self.sampling.step_work / modelled.step_work
+        return self.work(level) + self.paths_per_sample * added * slowdown
 
     @property
     def has_compiled_gradients(self) -> bool:
@@ -204,8 +203,14 @@ class Labels:
         self, scheme: Scheme, read: Reader, compile: bool | None, *, differentiable: bool = False
     ) -> LevelSampler:
         setup = replace(self.member, x0=self.examples, runtime=self.runtime.compiling(compile))
-        options = {"antithetic": self._antithetic, "differentiable": differentiable}
-        return LevelSampler(setup, scheme, read, self.seed, **options)  # type: ignore[arg-type]
+        return LevelSampler(
+            setup,
+            scheme,
+            read,
+            self.seed,
+            antithetic=self._antithetic,
+            differentiable=differentiable,
+        )
 
     @cached_property
     def _tracked(self) -> LevelSampler:
@@ -215,14 +220,11 @@ class Labels:
     @cached_property
     def _tangent(self) -> LevelSampler | None:
         """Its paths carry their tangents. That only pays where the step is compiled."""
-        is_stateless = self._lifted.init is None
-        if not (
-            is_stateless and self.inputs <= MOST_TANGENT_INPUTS and self._is_fused(self._plain)
-        ):
+        is_small = self._lifted.init is None and self.inputs <= MOST_TANGENT_INPUTS
+        if not (is_small and self._is_fused(self._plain)):
             return None
-        sampler = self._sampler(
-            with_tangents(self._lifted, self.family.x), self._read_with_gradient, True
-        )
+        scheme = with_tangents(self._lifted, self.family.x)
+        sampler = self._sampler(scheme, self._read_with_gradient, compile=True)
         return sampler if self._is_fused(sampler) else None
 
     def _is_fused(self, sampler: LevelSampler) -> bool:

@@ -26,7 +26,7 @@ from kolmoverify.multilevel import Size, bias_rate, decay, fails_to_fall, rarest
 DEVIATIONS = 2.4
 # The bias left after a level, over that level's mean, lies between its values at these orders.
 SLOWEST_ORDER, ORDER_MARGIN = 0.5, 0.5
-OUTLIER_SHARE, FEATURE_SHARE = 0.25, 1.0  # of the uniform points: so many more for each kind
+OUTLIER_SHARE = 0.25  # of the uniform points: at most so many more
 LEAST_MASS = 0.1  # of a feature, over the rest of the squared error
 ROUNDS_PER_LEVEL = 4  # at least, so that the samples can go where they are needed
 LOOK_AT_THE_BIAS = 0.25  # after this share of the work
@@ -163,24 +163,19 @@ class Measurement:
             findings = search_box(residuals, fractions, LEAST_MASS, is_late)
             outliers, focus = findings.outliers, known + findings.focus
 
-        most_outliers, extra = (
-            int(share * check.points) for share in (OUTLIER_SHARE, FEATURE_SHARE)
-        )
-        is_outlier = torch.zeros(searched, dtype=torch.bool, device="cpu").index_fill(
-            0, outliers, 1
-        )
-        uniform = fractions[: check.points][~is_outlier[: check.points]]
-        generator = labels.generator(0)
-        picked = outliers[
-            torch.randperm(len(outliers), generator=generator, device="cpu")[:most_outliers]
-        ]
-        # Each point is given the number of draws that it stands for.
-        sets = [(uniform, searched - len(outliers)), (fractions[picked], len(outliers))]
+        is_plain = torch.ones(searched, dtype=torch.bool, device="cpu")
+        is_plain[outliers] = False
+        uniform = fractions[: check.points][is_plain[: check.points]]
+        order = torch.randperm(len(outliers), generator=labels.generator(0), device="cpu")
+        picked = fractions[outliers[order[: int(OUTLIER_SHARE * check.points)]]]
+        # Each set of points, with the number of draws that it stands for.
+        sets = [(uniform, searched - len(outliers)), (picked, len(outliers))]
         if len(focus):
-            sets.append((focus.near_features(labels.uniform(extra, Stream.ERROR)), extra))
+            near = focus.near_features(labels.uniform(check.points, Stream.ERROR))
+            sets.append((near, check.points))
         chosen = torch.cat([points for points, _ in sets])
         draws = torch.cat([p.new_full((len(p),), count / max(1, len(p))) for p, count in sets])
-        weights = draws / (searched + focus.density(chosen, extra))
+        weights = draws / (searched + focus.density(chosen, check.points))
         return Points(labels.box.at(chosen), weights, len(uniform), searched)
 
     def _follow_the_bias(self) -> None:
