@@ -6,6 +6,7 @@ containers and attributes. The code of installed libraries is taken to keep none
 
 import collections
 import functools
+import itertools
 import operator
 import random
 import sys
@@ -42,7 +43,7 @@ class PythonState:
                 continue
             seen.add(id(item))
             if not isinstance(item, (*_CONTAINERS, dict, np.ndarray, functools.partial)):
-                is_users = not _module_of(item).startswith(_PACKAGE)
+                is_users = not _is_ours(item)
             parts = _parts(item)
             if is_users:
                 self._watched.append((item, parts, _contents(item)))
@@ -76,19 +77,23 @@ def _module_of(item: Any) -> str:
     return (item.__module__ if has_own else type(item).__module__) or ""
 
 
+def _is_ours(item: Any) -> bool:
+    return _module_of(item).partition(".")[0] == _PACKAGE
+
+
 def _is_library(item: Any) -> bool:
     name = _module_of(item)
     path = getattr(sys.modules.get(name), "__file__", None) or ""
     is_installed = name in sys.builtin_module_names or path.startswith(_LIBRARIES)
-    return is_installed or name.startswith(_PACKAGE)
+    return is_installed or _is_ours(item)
 
 
 def _parts(item: Any) -> list[Any]:
     """The objects that it holds."""
     if isinstance(item, dict):
-        return list(item.values())[:MOST_ITEMS]
+        return list(itertools.islice(item.values(), MOST_ITEMS))
     if isinstance(item, _CONTAINERS):
-        return list(item)[:MOST_ITEMS]
+        return list(itertools.islice(item, MOST_ITEMS))
     if isinstance(item, types.FunctionType):
         return [*_variables(item), item.__defaults__, item.__kwdefaults__, *vars(item).values()]
     if isinstance(item, (types.MethodType, types.BuiltinMethodType)):

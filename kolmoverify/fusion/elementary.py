@@ -217,10 +217,15 @@ def atanh(x: Value) -> Value:
 
 
 def power_by_number(x: Value, exponent: Value) -> Value:
-    """For a Python number as the exponent, torch takes a root where it can."""
-    if exponent.number not in (0.5, -0.5):
-        return power(x, exponent)
-    return x.call("sqrt") if exponent.number > 0 else 1.0 / x.call("sqrt")
+    """Torch has these formulas for a Python number, and they differ from pow at the extremes."""
+    match exponent.number:
+        case 0.5:
+            return x.call("sqrt")
+        case -0.5:
+            return 1.0 / x.call("sqrt")
+        case -2.0:
+            return 1.0 / (x * x)
+    return power(x, exponent)
 
 
 def power(x: Value, exponent: Value) -> Value:
@@ -232,15 +237,16 @@ def power(x: Value, exponent: Value) -> Value:
     result = x.like(1.0)
     if n % 1:
         x = x.equals(-math.inf).select(math.inf, x.equals(0.0).select(0.0, x))
-        result = x.call("sqrt")
+        result = x.call("sqrt") if n > 0 else 1.0 / x.call("sqrt")
+    factor = x if n >= 0 else 1.0 / x  # inverted first, or x^-n would overflow too early
     for _ in range(int(abs(n))):
-        result = result * x
-    return 1.0 / result if n < 0 else result
+        result = result * factor
+    return result
 
 
 @in_double
 def _any_power(x: Value, y: Value) -> Value:
-    """With the special cases of C's pow."""
+    """With the special cases of C's pow. The error is up to about 1 + |y| / 4 ulps."""
     size = abs(x)
     k, rest = _log_parts(size)
     high = _logarithm(size, k.fma(_LN_2[0], rest))

@@ -27,6 +27,7 @@ FEWEST_SPANS = 32  # in which switches are looked for
 _ROUNDINGS = frozenset({"floor", "ceil", "round", "trunc", "sign", "floor_divide", "floordiv"})
 _REMAINDERS = frozenset({"remainder", "fmod", "mod", "frac"})
 _DIFFERENCES = frozenset({"add", "sub", "rsub"})
+_WAVES = frozenset({"sin", "cos"})  # whose many changes of sign would crowd out the other hints
 _EQUALITIES = frozenset({"eq", "ne", "isclose", "allclose", "equal", "isin"})
 _TAKES_ONLY_FORM = frozenset({"to", "type_as", "expand_as", "view_as"})  # of its second argument
 
@@ -163,6 +164,7 @@ class _Watcher(TorchFunctionMode):
         self.switches = self.hints = torch.zeros_like(t)
         # The tensors are kept so that no others take their ids.
         self._from_t, self._from_x, self._count = {id(t): t}, {id(x): x}, 0
+        self._from_waves: dict[int, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -171,9 +173,11 @@ class _Watcher(TorchFunctionMode):
             return result
         read = trees.tensors(args[:1] if name in _TAKES_ONLY_FORM else (args, kwargs))
         made = trees.tensors(args[0] if name == "setitem" else result)
-        for sources in (self._from_t, self._from_x):
+        for sources in (self._from_t, self._from_x, self._from_waves):
             if any(id(tensor) in sources for tensor in read):
                 sources.update({id(tensor): tensor for tensor in made})
+        if name in _WAVES:
+            self._from_waves[id(result)] = result
         ids = {id(tensor) for tensor in read}
         if name in _EQUALITIES and ids & self._from_t.keys() and not ids & self._from_x.keys():
             left = args[0][..., None] if name == "isin" and torch.is_tensor(args[0]) else args[0]
@@ -190,7 +194,7 @@ class _Watcher(TorchFunctionMode):
 
     def _watch(self, name: str, args: Any, result: Tensor) -> None:
         reads_x = id(result) in self._from_x
-        if name in _DIFFERENCES and not reads_x:
+        if name in _DIFFERENCES and not reads_x and id(result) not in self._from_waves:
             self.hints = self.hints + self._weighed(result > 0)
         if name in _REMAINDERS:
             divisor = args[1] if len(args) > 1 else 1

@@ -4,6 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -18,12 +19,15 @@ JITTER = 0.25  # of a cell, so that no cycle is always sampled at the same phase
 
 # These are shares of the function's mean size. The first is well above float32 rounding.
 SMALLEST_JUMP, SMALLEST_VARIATION = 1e-4, 1e-6
-NEIGHBOURS, STANDS_OUT = 3, 8.0  # on each side of a slope; times as far off as they are
+# A slope stands out if it is this many times farther off than its neighbours on both sides are.
+# They are enough to outnumber the hints that can lie on one pulse.
+STANDS_OUT, NEIGHBOURS = 8.0, 7
 JUMP_SEARCHES = 3  # each finds one jump between two samples
 MOST_RAMPS = 128
 # The dates across a ramp, in units of its width. They thin out along its tails.
 _TAIL = np.array([2.5, 3, 4, 6, 10, 16, 32])
 ACROSS_A_RAMP = np.concatenate([-_TAIL[::-1], np.linspace(-2, 2, 13), _TAIL])
+COVERED = 3.5  # widths from a ramp, within which another needs no dates of its own
 ISOLATED = 12  # cells for each ramp at least; more ramps than that are a cycle
 ZOOM, MOST_ZOOMS = 2**8, 2
 
@@ -79,7 +83,8 @@ def _scan(series: TimeSeries, t0: float, T: float, cells: int, zooms: int) -> Ti
     too_many = switches is None or len(dates) > MOST_DATES
     dates = np.empty(0) if too_many else dates
     ramps = np.concatenate([ramps, _wide_ramps(curve, np.concatenate([dates, ramps[:, 0]]))])
-    ramps = ramps[: len(ramps) if len(ramps) <= MOST_RAMPS else 0]
+    if len(ramps) > MOST_RAMPS:  # short steps will have to resolve them
+        ramps = ramps[:0]
     curve.add(_across(ramps, _refined(ACROSS_A_RAMP, 8)))
     least_steps = _least_steps(curve, np.concatenate([dates, _across(ramps)]))
     if zooms and (too_many or least_steps > cells / 2):
@@ -138,11 +143,16 @@ class _Curve:
         return (edges[2:] - edges[:-2]) / (2 * self.span)
 
 
-def _standing_out(times: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The intervals whose slope is far from that of their neighbours, and that usual slope."""
+def _standing_out(
+    times: np.ndarray, values: np.ndarray, ends: Literal["reflect", "edge"]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The intervals whose slope is far from that of their neighbours, and that usual slope.
+
+    With "edge" for `ends`, a slope that only grows towards an end does not stand out.
+    """
     widths = np.diff(times)
     slopes = np.diff(values) / widths
-    padded = np.pad(slopes, NEIGHBOURS, "reflect")
+    padded = np.pad(slopes, NEIGHBOURS, ends)
     shifted = [padded[k : k + len(slopes)] for k in range(2 * NEIGHBOURS + 1)]
     # Medians are slow, and few intervals differ enough from any neighbour to need one.
     farthest = np.maximum(np.abs(slopes - shifted[0]), np.abs(slopes - shifted[-1]))
@@ -159,7 +169,7 @@ def _jumps_and_ramps(curve: _Curve, dates: np.ndarray) -> tuple[np.ndarray, np.n
     """The dates with the jumps added, and the ramps that are steeper than the samples show."""
     ramps = np.empty((0, 2))
     for _ in range(JUMP_SEARCHES):
-        places, usual = _standing_out(curve.times, curve.values)
+        places, usual = _standing_out(curve.times, curve.values, "reflect")
         is_new = ~np.isin(curve.times[places + 1], dates)
         if not is_new.any() or is_new.sum() > MOST_DATES:
             break
@@ -169,7 +179,8 @@ def _jumps_and_ramps(curve: _Curve, dates: np.ndarray) -> tuple[np.ndarray, np.n
         if not len(jumps):
             break
     # A steep start or end, as that of sqrt(t), is on every grid already.
-    is_inside = (ramps[:, 0] > curve.regular[1]) & (ramps[:, 0] < curve.regular[-2])
+    first, last = curve.regular[[NEIGHBOURS // 2, -1 - NEIGHBOURS // 2]]
+    is_inside = (ramps[:, 0] > first) & (ramps[:, 0] < last)
     return dates, ramps[is_inside]
 
 
@@ -201,18 +212,27 @@ def _close_in(
 def _wide_ramps(curve: _Curve, known: np.ndarray) -> np.ndarray:
     """A ramp or pulse that spans some samples stands out once enough of them are skipped."""
     values = curve.values[np.searchsorted(curve.times, curve.regular)]
-    ramps, stride = np.empty((0, 2)), 2
+    ramps: list[tuple[float, float]] = []
+    taken, stride = known.tolist(), 2
     while curve.cells // stride >= FEWEST_CELLS:
         times = curve.regular[::stride]
-        places, _ = _standing_out(times, values[::stride])
-        places = places[(places > 0) & (places < len(times) - 2)]
-        taken = np.sort(np.concatenate([known, ramps[:, 0]]))
-        is_new = taken.searchsorted(times[places - 1]) == taken.searchsorted(times[places + 2])
-        left, right = times[places[is_new]], times[places[is_new] + 1]
-        if ISOLATED * len(places) <= len(times):
-            ramps = np.concatenate([ramps, np.column_stack([(left + right) / 2, right - left])])
+        for place in _isolated(times, values[::stride]):
+            centre, width = times[place : place + 2].mean(), times[place + 1] - times[place]
+            if not (np.abs(np.array(taken) - centre) < COVERED * width).any():
+                ramps.append((centre, width))
+                taken.append(centre)
         stride *= 2
-    return ramps
+    return np.array(ramps).reshape(-1, 2)
+
+
+def _isolated(times: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The inner intervals that stand out from their neighbours, and from the whole curve too."""
+    places, _ = _standing_out(times, values, "edge")
+    places = places[(places > 0) & (places < len(times) - 2)]
+    # Among the samples of a skipped cycle, some stand out from their neighbours by chance.
+    bends = np.abs(np.diff(values, 2))
+    places = places[np.maximum(bends[places - 1], bends[places]) > STANDS_OUT * np.median(bends)]
+    return places if len(places) <= min(MOST_RAMPS, len(times) / ISOLATED) else places[:0]
 
 
 def _least_steps(curve: _Curve, dates: np.ndarray) -> int:
@@ -237,8 +257,10 @@ def _least_steps(curve: _Curve, dates: np.ndarray) -> int:
         grid = np.union1d(curve.regular[:: curve.cells // steps], dated)
         if (coarse := error(grid)) <= negligible:
             break
-        if steps < FEWEST_CELLS and coarse > variation / 4:
+        if steps < FEWEST_CELLS and coarse > variation / 8:
             least = max(least, 2 * steps)
+        if error(_refined(grid, 2)) > max(coarse * 3 / 4, negligible):
+            least = max(least, 4 * steps)
         if error(_refined(grid, 4)) > max(coarse / 2, negligible):
             least = 16 * steps  # the finer grid had at most one point to a cycle
         steps *= 2

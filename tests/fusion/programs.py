@@ -16,7 +16,24 @@ from tests.fusion.helpers import compiled
 WIDTH, PATHS, ULPS = 3, 256, 16
 F64, F32, I64, I32, BOOL = torch.float64, torch.float32, torch.int64, torch.int32, torch.bool
 REALS, NUMBERS, TYPES = (F64, F32), (F64, F32, I64, I32), (F64, F32, I64, I32, BOOL)
-FINITE = [0.0, 1.0, -1.0, 0.5, -0.5, 2.0, 3.0, -3.0, 1.5, -2.5, 0.3, 1 / 365, 7.0, 1e-30, 1e30]
+FINITE = [
+    0.0,
+    1.0,
+    -1.0,
+    0.5,
+    -0.5,
+    2.0,
+    -2.0,
+    3.0,
+    -3.0,
+    1.5,
+    -2.5,
+    0.3,
+    1 / 365,
+    7.0,
+    1e-30,
+    1e30,
+]
 SPECIAL = [*FINITE, -0.0, math.inf, -math.inf, math.nan]
 EXTREME = [5e-324, 1e-310, 1e-45, 1e308, 3e38, 709.7, 745.0, 88.7, math.pi, 2.0**52 + 1, 1 - 2**-53]
 
@@ -248,7 +265,9 @@ def _agree(step, registers, found, expected):
         size = size + (operands[0] > 2**40) * (1 + size**2)
     if step.name in ("remainder", "fmod", "floor_divide", "whole quotient"):
         same |= operands[0] > limits.max / 2**100  # torch's own loops disagree if x / y overflows
-    if "pow" in step.name or step.name == "softmax":  # the exponent's rounding is magnified
-        size = size * (1 + size.log().abs().nan_to_num(0.0, 0.0))
+    if step.name in ("sinh", "cosh"):  # torch's vector loop overflows before its scalar one
+        same |= expected.isinf() & (found.abs() > limits.max / 2)
     allowed = ULPS * limits.eps * (size.nan_to_num(0.0, 0.0) + limits.tiny)
+    if "pow" in step.name or step.name == "softmax":  # the exponent's rounding is magnified
+        allowed = allowed * (1 + size.log().abs().nan_to_num(0.0, 0.0))
     return same | ((found - expected.double()).abs() <= allowed)

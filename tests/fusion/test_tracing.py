@@ -179,3 +179,9 @@ def test_functions_without_a_library_are_right_to_a_few_ulps(name, seed):
     with np.errstate(all="ignore"):
         expected = ORACLES[name](x)
     np.testing.assert_allclose(found.numpy(), expected, rtol=8 * 2.0**-52, atol=1e-320)
+
+
+@pytest.mark.parametrize("exponent", [-2.5, -3.0])
+def test_a_negative_power_reaches_the_subnormal_numbers(exponent):
+    x = ONES * 10 ** (-310 / exponent)
+    np.testing.assert_allclose(compiled(lambda t, h, x: x**exponent, x), 1e-310, rtol=1e-10)

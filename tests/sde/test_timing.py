@@ -145,3 +145,14 @@ def test_a_coordinate_that_tells_the_time_is_scanned_like_t():
     for steps in (3, 7, 10):
         end = kv.simulate(kv.SDE(drift, diffusion, 2), x0=[0.0, 1.0], T=1.0, steps=steps, paths=1)
         assert float(end[0, 0]) == pytest.approx(0.003, rel=1e-6)
+
+
+@pytest.mark.parametrize("trend", [lambda t: t - 0.7, lambda t: 0.1 - (5000 * t).cos()])
+def test_a_pulse_is_found_on_a_trend_that_it_takes_across_zero(trend):
+    dates = np.array(scan(lambda t: (1 - (t - 0.3).abs() / 3e-6).relu() * 1e5 + trend(t)).dates)
+    assert (np.abs(dates - 0.3) < 3e-6).sum() >= 4
+
+
+def test_a_mixture_of_cycles_gets_no_dates():
+    for fast in (37, 101, 250, 431):
+        assert scan(lambda t, fast=fast: (fast * t).sin() + (29 * t).cos() + t * t).dates == ()
