@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kolmoverify.sde.derivatives import differences, linearize
 from kolmoverify.sde.equation import SDE
-from kolmoverify.sde.states import Normals, spread_rows, time_like
+from kolmoverify.sde.states import ProbeNoise, spread_rows, time_like
 
 STEPS, MOST_SPANS = 8, 16
 MOST_PATHS, FEWEST_PATHS = 256, 4
@@ -25,7 +25,7 @@ def rough_paths(
 
     A path that leaves the region where the coefficients are finite goes a step back.
     """
-    normal, last_good = Normals(x), x
+    normal, last_good = ProbeNoise(x), x
     for start, h in zip(times, np.diff(times).tolist(), strict=False):
         t = time_like(x, start)
         dW = normal(len(x), sde.structure.noise_dim) * (spread * h**0.5)
@@ -54,7 +54,7 @@ class Probe:
     """`sde` must assume nothing about its noise class. x0 has a row for each path."""
 
     def __init__(self, sde: SDE, x0: Tensor, t0: float, T: float, dates: Sequence[float]) -> None:
-        self._sde, self._x0, self._span, self._normal = sde, x0, T - t0, Normals(x0)
+        self._sde, self._x0, self._span, self._normal = sde, x0, T - t0, ProbeNoise(x0)
         # One step more, so that the states at T are visited too.
         times = [*probed_times(t0, T, STEPS, dates), T + (T - t0) / STEPS]
         self._visited = [(t, x) for t, x, _ in rough_paths(sde, x0, times, SPREAD)][1:]

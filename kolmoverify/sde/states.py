@@ -26,7 +26,7 @@ def scattered(x: Tensor) -> Tensor:
     return torch.from_numpy(np.where(entries == 0, 0.5 + shares, entries * (1 + shares))).to(x)
 
 
-class Normals:
+class ProbeNoise:
     """Standard normals like x, from a generator of their own."""
 
     def __init__(self, x: Tensor) -> None:

@@ -6,6 +6,7 @@ found however narrow it is.
 """
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -93,7 +94,9 @@ class TimeSeries:
     def _by_any_way(self, function: Callable[..., Tensor], times: Tensor) -> Tensor:
         while len(self._ways) > 1:
             try:
-                return self._ways[0](function, times)
+                with warnings.catch_warnings():  # vmap tells of each operation that it loops over
+                    warnings.filterwarnings("ignore", "There is a performance drop")
+                    return self._ways[0](function, times)
             except Exception:  # the last way decides whether it is the user's error
                 del self._ways[0]
         return self._ways[0](function, times)

@@ -1,7 +1,6 @@
 """Find what equal steps would miss of a function of (t, x): jumps, pulses and fast cycles."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -65,8 +64,7 @@ def scan_time(
     >>> scan_time(lambda t, x: x * (200 * t).cos(), torch.ones(1, 1), 0.0, 1.0).least_steps
     128
     """
-    with torch.no_grad(), np.errstate(all="ignore"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")  # under vmap
+    with torch.no_grad(), np.errstate(all="ignore"):
         series = TimeSeries(function, states, t0)
         if not series.is_repeatable:  # its own randomness would look like variation in t
             return Timing(resolution=T - t0)
