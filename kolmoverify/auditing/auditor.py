@@ -112,7 +112,7 @@ def audit(
             findings = _cut_short(findings, f"The audit stopped at its first refutation. {GO_ON}")
         elif unread:
             findings = _cut_short(findings, f"{unread} problems were not reached. {budget.remedy}")
-        if not _refuted(trials) and budget.on_time():
+        if battery and not _refuted(trials) and budget.on_time():
             findings += transition.findings(scheme, seed)
         findings.append(hygiene.independence({trial.name: trial.flaw for trial in trials}))
         findings += adoption.findings(scheme, trials, seed, budget, notes=notes)

@@ -179,7 +179,7 @@ def _objection(e: Evidence) -> Ruling | None:
     # A weak order needs far too many paths to be screened on every problem.
     worth_screening = e.principal or e.pathwise or e.order is None
     if e.slope.seen is Seen.NOT_RUN:
-        if (e.one_step is OneStep.SILENT and worth_screening) or (e.has_state and e.principal):
+        if (e.one_step is OneStep.SILENT and worth_screening) or (e.has_state and e.wants_paths):
             return Ruling(Verdict.INCONCLUSIVE, Ground.NOT_RUN, action=Action.FIRST_LOOK)
         return None
     overrules = e.one_step is OneStep.MET and e.equation in (Equation.REGULAR, Equation.KINKED)

@@ -97,7 +97,7 @@ class Trial:
     def _bench(self, scheme: Scheme, runtime: Runtime) -> Bench:
         bench = Bench(self.case.problem, scheme, runtime)
         if not self.case.is_own:  # the battery is slow and smooth in t, so it needs no scan
-            vars(bench.setup.sde.structure)["timing"] = Timing()
+            vars(bench.setup.sde.structure).update(timing=Timing(), quick_dates=())
         return bench
 
     @functools.cached_property

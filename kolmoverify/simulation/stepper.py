@@ -160,6 +160,9 @@ class Stepper:
         given |= self._example_increments(h)
         copies = {name: value.clone() for name, value in given.items()}
         carry = self.start(copies["x"])
+        self.sde.during_step(
+            given["t"], given["h"]
+        )  # its first call scans t, which no step repeats
         with Workload() as workload:
             self.step(copies["t"], copies["h"], carry, copies)
         for name, value in given.items():

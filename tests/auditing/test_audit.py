@@ -7,6 +7,7 @@ import torch
 
 import kolmoverify as kv
 from kolmoverify import problems
+from kolmoverify.auditing import budget
 from kolmoverify.schemes import BUILT_IN
 
 
@@ -164,12 +165,13 @@ def test_an_unsettled_weak_slope_is_followed_to_smaller_steps(order, verdict, se
     assert kv.audit(biased, sde=motion, battery=False, notes=False, seed=seed).verdict == verdict
 
 
-def test_a_weak_only_scheme_is_said_not_to_couple(seed):
+def test_a_weak_only_scheme_is_said_not_to_couple(seed, monkeypatch):
     def own_noise(sde, t, x, h, noise):
         return euler(sde, t, x, h, torch.randn_like(noise.dW) * h.sqrt())
 
-    result = kv.audit(own_noise, noise="additive", seed=seed)
-    assert result.verdict == "holds"
+    monkeypatch.setattr(budget, "ALLOWANCE", 0.5)
+    result = kv.audit(own_noise, sde=problems.ornstein_uhlenbeck(), battery=False, seed=seed)
+    assert result.verdict == "inconclusive" and "needs=" in result.reason
     assert "do not couple" in result["level variances"].reason
     assert "random numbers of its own" in result["independence"].reason
 
