@@ -20,7 +20,10 @@ SIZE_BAND = 4.0  # outcomes within this factor of each other count as one size
 WEIGHED_BY = 4  # effective paths, that it takes to say how likely a size is
 UNDERSTATED = 1e3  # how far below the truth fewer of them can come out
 MOST_WATCHED = 32  # coordinates
-APART, TELLING_HITS = 1e4, 30
+APART = 1e4  # a ratio of sizes
+# A scaled path's modes lie about 1 along the way to its outcome, so their mean takes a few hits per
+# mode to stand out.
+LEAST_HITS, HITS_PER_MODE = 30, 2
 COMMON_QUANTILE = 0.98
 # The distance to an outcome falls by about as much again on all finer grids as from the coarse
 # grid to the fine one, and by up to half more. That fall is taken as 2 at most, or if unknown.
@@ -131,6 +134,7 @@ class Outcomes:
     def unweighed(self, discovered: "Outcomes", tolerance: float) -> Iterator[Unweighed]:
         """The sizes of outcome that these or the scaled paths met, and whose chance these weighted
         paths do not give."""
+        telling = LEAST_HITS + HITS_PER_MODE * self.modes.shape[1]
         for sign, top in self._bands(discovered, tolerance):
             parts = self._parts(sign * self.fine, top)
             if effective_count(parts) < WEIGHED_BY:
@@ -138,7 +142,7 @@ class Outcomes:
                 is_met = found > top / SIZE_BAND
                 most = max(top * discovered.chance_of(is_met), UNDERSTATED * float(parts.sum()))
                 stands_apart = not (found[~is_met] > top / APART).any()
-                yield Unweighed(top, most, stands_apart and int(is_met.sum()) < TELLING_HITS)
+                yield Unweighed(top, most, stands_apart and int(is_met.sum()) < telling)
 
     def is_too_coarse(self, discovered: "Outcomes", tolerance: float, is_tilted: bool) -> bool:
         """Whether an outcome that matters would have a far other chance on finer grids than these.

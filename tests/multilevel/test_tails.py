@@ -38,6 +38,14 @@ def test_a_corner(seed):
     assert_right(brownian(3), lambda x: (x.amin(1) > 2.5) / norm.sf(2.5) ** 3, 1.0, 0.1, seed)
 
 
+def test_a_slab_whose_direction_takes_many_hits_to_show(seed):
+    def payoff(x):
+        along = x.sum(1) / 5**0.5
+        return first(x) + ((along > 5.6) & (along < 6.4)) / (norm.sf(5.6) - norm.sf(6.4))
+
+    assert_right(brownian(5), payoff, 1.0, 0.15, seed)
+
+
 def test_a_far_barrier(seed):
     chance = 2 * norm.sf(5)
     payoff = kv.barrier(lambda x: torch.ones_like(first(x)), upper=5.0)
