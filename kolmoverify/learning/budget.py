@@ -8,7 +8,7 @@ measured price, and each stage also looks at the clock.
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -26,7 +26,8 @@ PILOT_SHARE = 0.25  # of a time budget, at most. It comes out of the fit's share
 GRACE_SECONDS = 2.0
 SLACK = 0.3  # seconds, that a stage of a very short run may take beyond its share
 
-LEEWAY = 5.0  # a busy machine can be this much slower than the model, and changes no plan
+UNDISTURBED, LEAST_CORE_SHARE = 0.75, 0.1  # reading from the disk also loses a little
+LEEWAY = 5.0  # a machine can be this much slower than the model, and changes no plan
 GROWTH, TIMING_ERROR = 8, 1.25
 LONG_ENOUGH = 2e-3  # seconds: the fixed cost of a call is small beside this
 TIMING_SHARE = 0.02  # of a time budget, for one timed call
@@ -49,22 +50,41 @@ class Budget:
     seconds: float | None = None
     steps: int | None = None
 
-    def work(self, speed: int) -> float:
+    def work(self, speed: int, core_share: float) -> float:
         """About what the run will take."""
         by_steps = math.inf if self.steps is None else self.steps * SECONDS_PER_STEP / FIT_SHARE
-        return min(speed * WORK_PER_SECOND * by_steps, self.ceiling(speed))
+        return min(speed * WORK_PER_SECOND * by_steps, self.ceiling(speed, core_share))
 
-    def ceiling(self, speed: int) -> float:
+    def ceiling(self, speed: int, core_share: float) -> float:
         """The work that it must not go over."""
-        return speed * WORK_PER_SECOND * (self.seconds or math.inf)
+        return core_share * speed * WORK_PER_SECOND * (self.seconds or math.inf)
+
+
+class Stamp(NamedTuple):
+    """A moment, by the wall clock and by this process's time on the cores."""
+
+    wall: float
+    processor: float
+
+    @classmethod
+    def now(cls) -> "Stamp":
+        return cls(time.perf_counter(), time.process_time())
+
+    def core_share(self) -> float:
+        """Of one core, that other programs have left this one since then."""
+        now = Stamp.now()
+        share = (now.processor - self.processor) / (now.wall - self.wall)
+        return 1.0 if share > UNDISTURBED else max(LEAST_CORE_SHARE, share)
 
 
 @dataclass
 class Clock:
-    """Of this process alone. `origin` is when the budget began to run."""
+    """Of this process alone. `origin` is when the budget began to run, and `called` when the
+    user's call did."""
 
     budget: Budget
     origin: float
+    called: Stamp = field(default_factory=Stamp.now)
 
     @property
     def elapsed(self) -> float:
@@ -86,13 +106,16 @@ class Clock:
         return self.elapsed > (1 - ERROR_SHARE / 2) * self.limit + SLACK
 
 
-def measured_prices(labels: Labels, clock: Clock, speed: int) -> tuple[Sampling, float]:
-    """The labels' sampling at their measured prices, and the seconds that each time step adds to a
+def measured_prices(
+    labels: Labels, clock: Clock, speed: int, core_share: float
+) -> tuple[Sampling, float]:
+    """The labels' sampling at their measured prices, and the work that each time step adds to a
     call, however few its paths are."""
     sampling, point = labels.sampling, labels.box.sample(1, labels.seed).to(labels.device)
     if clock.budget.seconds is None:
         return sampling, 0.0
     level, start = labels.level(TIMED_STEPS), labels.box.lift(point)
+    work_per_second = core_share * speed * WORK_PER_SECOND
     most_rows = MOST_ENTRIES // labels.inputs
 
     def payoffs(rows: int) -> Tensor:
@@ -109,18 +132,18 @@ def measured_prices(labels: Labels, clock: Clock, speed: int) -> tuple[Sampling,
     payoff, sample = _timed(payoffs, most_rows, clock), _timed(samples, most_rows, clock)
     end = payoff.each + payoff.fixed / ROWS_PER_CALL
     # Steps get only what the ends cannot explain, even at their price's leeway.
-    usual_end = LEEWAY * sampling.end_work / (speed * WORK_PER_SECOND)
+    usual_end = LEEWAY * sampling.end_work / work_per_second
     step = (sample.each / paths - max(TIMING_ERROR * payoff.each, usual_end)) / level.cost
     step = max(step, step_seconds / paths / ROWS_PER_CALL)
 
     def price(modelled: float, seconds: float) -> float:
-        measured = seconds * speed * WORK_PER_SECOND
+        measured = seconds * work_per_second
         return measured if measured > LEEWAY * modelled else modelled
 
     measured = replace(
         sampling, step_work=price(sampling.step_work, step), end_work=price(sampling.end_work, end)
     )
-    return measured, step_seconds
+    return measured, step_seconds * work_per_second
 
 
 class _Seconds(NamedTuple):

@@ -27,17 +27,21 @@ VALUE_FLOOR, SLOPE_FLOOR = 1e-4, 1e-3
 LEAST_MASS = 1.0  # a feature gets half of the points, so it must hold half of the squared error
 
 
+class Targets(NamedTuple):
+    """The mean labels at some points, and those points' weights, which add up to about 1. `noise`
+    is the variance of such a mean, averaged over the box."""
+
+    means: Tensor
+    weights: Tensor
+    noise: Tensor
+
+
 class Batch(NamedTuple):
-    """Standardised points `z` with weights that add up to about 1, and their mean labels. Each
-    noise is the variance of such a mean, averaged over the box."""
+    """Standardised points, with the targets for u there and perhaps for its gradient."""
 
     z: Tensor
-    weights: Tensor
-    values: Tensor
-    value_noise: Tensor
-    slopes: Tensor | None = None
-    slope_weights: Tensor | None = None
-    slope_noise: Tensor | None = None
+    values: Targets
+    slopes: Targets | None = None
 
 
 class DefaultRecipe:
@@ -98,8 +102,8 @@ class DefaultRecipe:
         layers = self.optimiser.matrices
         learned = [*layers, self._features.bumps.learned] if len(self.focus) else layers
         gradients = torch.autograd.grad(loss, learned)
-        excess, sums = misfit - batch.value_noise, batch.weights @ batch.values
-        summary = torch.stack([loss, excess, sums, batch.weights.sum()]).detach()
+        means, weights, noise = batch.values
+        summary = torch.stack([loss, misfit - noise, weights @ means, weights.sum()]).detach()
         self.labels.ranks.average([*gradients, summary])
         rate = RATE * min(1, (number + 1) / WARM_UP_STEPS) * (1 - training)
         self.optimiser.step(gradients[: len(layers)], rate, number + 1)
@@ -144,14 +148,15 @@ class DefaultRecipe:
         z = batch.z.detach().requires_grad_(batch.slopes is not None)
         predicted = self._plus_bumps(self.network, z)
         # The offset is left out here, and set at the end from the mean of all labels.
-        gaps = predicted - batch.values
-        misfit = batch.weights @ (gaps - batch.weights @ gaps / batch.weights.sum()).square()
-        loss = misfit / (batch.value_noise + VALUE_FLOOR)
-        if batch.slopes is not None and batch.slope_noise is not None:
+        means, weights, noise = batch.values
+        gaps = predicted - means
+        misfit = weights @ (gaps - weights @ gaps / weights.sum()).square()
+        loss = misfit / (noise + VALUE_FLOOR)
+        if batch.slopes is not None:
+            means, weights, noise = batch.slopes
             found = torch.autograd.grad(predicted.sum(), z, create_graph=True)[0]
             # Maximum likelihood: each slope counts by the inverse of its variance.
-            squares = (found - batch.slopes).square().sum(1)
-            loss = loss + squares @ batch.slope_weights / (batch.slope_noise + SLOPE_FLOOR)
+            loss = loss + (found - means).square().sum(1) @ weights / (noise + SLOPE_FLOOR)
         return loss, misfit
 
     @torch.no_grad()
@@ -215,15 +220,21 @@ class DefaultRecipe:
         values, slopes = self._labels(points, draw)
         mean, noise = _mean_and_noise(((values - fit.centre) / fit.spread).float())
         z = self._standardised(points).unflatten(0, shape)
-        columns = [z, weights, mean.view(shape), (noise.view(shape) * weights).sum(1)]
+        columns: list[Any] = [z, _by_batch(mean, weights, noise.view(shape))]
         if slopes is not None:
             mean, noise = _mean_and_noise((slopes * (self._radius / fit.spread)).float())
             # A rare infinite slope, as of sqrt at 0, costs only its point the gradient label.
             noise = noise.mean(1).view(shape)
-            slope_weights = weights * noise.isfinite()
-            noise = (noise.nan_to_num(0.0, 0.0, 0.0) * slope_weights).sum(1)
-            columns += [mean.nan_to_num_(0.0, 0.0, 0.0).unflatten(0, shape), slope_weights, noise]
+            weights = weights.where(noise.isfinite(), 0.0)
+            mean, noise = (each.nan_to_num(0.0, 0.0, 0.0) for each in (mean, noise))
+            columns.append(_by_batch(mean, weights, noise))
         return [Batch(*parts) for parts in zip(*columns, strict=True)]
+
+
+def _by_batch(means: Tensor, weights: Tensor, noise: Tensor) -> list[Targets]:
+    """The weights and the noise have the shape (batches, points)."""
+    parts = (means.unflatten(0, weights.shape), weights, (noise * weights).sum(1))
+    return [Targets(*each) for each in zip(*parts, strict=True)]
 
 
 def _mean_and_noise(samples: Tensor) -> tuple[Tensor, Tensor]:

@@ -28,9 +28,10 @@ class Perceptron(nn.Module):
         super().__init__()
         self.widths, self.activation, self.skip = tuple(widths), activation, skip
         shapes = [*itertools.pairwise(widths), (widths[-1] + 2 * skip * widths[0], 1)]
+        place = None if generator is None else generator.device
         # The last column of each layer is its bias.
         self.layers = nn.ParameterList(
-            torch.zeros(outputs, inputs + 1, dtype=torch.float32, device=generator and "cpu")
+            torch.zeros(outputs, inputs + 1, dtype=torch.float32, device=place)
             for inputs, outputs in shapes
         )
         for layer in list(self.layers)[:-1] if generator else ():

@@ -43,16 +43,16 @@ class Pilot:
     ) -> None:
         self.labels, self._clock, self._wants_gradients = labels, clock, gradients
         self._given = tuple(steps or ((1,) if labels.is_exact else ()))
-        speed = speed_of(labels.device)
-        self._means = Means(clock.budget.work(speed), clock.budget.ceiling(speed), speed)
-
         labels.sampling = labels.modelled
         unit = unit_of(labels, POINTS if clock.budget.seconds is None else LEAST_POINTS)
         labels.sampling = replace(labels.modelled, unit=unit)
-        labels.sampling, step_seconds = measured_prices(labels, clock, speed)
+        speed, share = speed_of(labels.device), clock.called.core_share()
+        budget = clock.budget
+        self._means = Means(budget.work(speed, share), budget.ceiling(speed, share), speed)
+        labels.sampling, call_work = measured_prices(labels, clock, speed, share)
         # Counted from here, as compiling must not cost a short run its checks.
         self._deadline = min(clock.elapsed + PILOT_SHARE * clock.limit, clock.limit / 2) + SLACK
-        self._most_steps = min(MOST_STEPS, sizing.most_steps(labels, self._means, step_seconds))
+        self._most_steps = min(MOST_STEPS, sizing.most_steps(labels, self._means, call_work))
         self._most_first_steps = max([min(MOST_FIRST_STEPS, self._most_steps), *self._given])
 
         self._least_steps, self._doubt = 1, ""

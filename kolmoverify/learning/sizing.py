@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from kolmoverify import memory
-from kolmoverify.learning.budget import ERROR_SHARE, WORK_PER_SECOND
+from kolmoverify.learning.budget import ERROR_SHARE
 from kolmoverify.learning.labels import MOST_ENTRIES, Labels
 from kolmoverify.learning.plan import Check, Fit
 from kolmoverify.learning.tallies import LEAST_SAMPLES
@@ -57,10 +57,10 @@ def require_room(inputs: int, device: torch.device) -> None:
     memory.require(f"training on {inputs:,} inputs", size, device, "use fewer, or more memory")
 
 
-def most_steps(labels: Labels, means: Means, step_seconds: float) -> int:
-    """On which the time budget still allows an error. Each step of a call takes `step_seconds`."""
+def most_steps(labels: Labels, means: Means, call_work: float) -> int:
+    """On which the time budget still allows an error. Each step adds `call_work` to a call."""
     per_step = LEAST_SAMPLES * LEAST_ERROR_POINTS * labels.sampling.step_work
-    per_step += step_seconds * means.speed * WORK_PER_SECOND / 2
+    per_step += call_work / 2
     return means.affordable(FIRST_ROUND_SHARE, STEPS_OF_A_CHECK * per_step, 1, 2**62)
 
 
@@ -73,7 +73,7 @@ def fit(
     no_gradients: str,
 ) -> Fit:
     levels, inputs = labels.levels(steps), labels.inputs
-    widths = SMALL_NETWORK if inputs <= FEW_INPUTS else LARGE_NETWORK
+    widths: tuple[int, ...] = SMALL_NETWORK if inputs <= FEW_INPUTS else LARGE_NETWORK
     if means.speed >= WIDER_FROM_SPEED:
         widths = tuple(2 * width for width in widths)
 

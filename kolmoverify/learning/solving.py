@@ -13,7 +13,7 @@ import torch
 
 from kolmoverify import arguments, progress
 from kolmoverify.errors import InputError, NotReachedWarning, TrainingError
-from kolmoverify.learning.budget import Budget, Clock
+from kolmoverify.learning.budget import Budget, Clock, Stamp
 from kolmoverify.learning.checkpoints import Call, Checkpoints, open_checkpoints
 from kolmoverify.learning.default import DefaultRecipe
 from kolmoverify.learning.labels import Labels, NotFinite
@@ -75,7 +75,7 @@ def solve(
     constant gives a `NotReachedWarning`, and `record.status` says which. A label or loss that is
     not finite raises `TrainingError`, whose `solution` is the last good state.
     """
-    started = time.perf_counter()
+    started = Stamp.now()
     if not isinstance(problem, Kolmogorov):
         problem = BUILT_IN_PDES[arguments.choice("problem", problem, BUILT_IN_PDES)]()
     seconds = None if seconds is None else arguments.positive("seconds", seconds)
@@ -111,7 +111,7 @@ def solve(
 
 
 def _train(
-    labels: Labels, call: Call, name: str, checkpoints: Checkpoints, started: float
+    labels: Labels, call: Call, name: str, checkpoints: Checkpoints, started: Stamp
 ) -> tuple[Solution, Solution]:
     """The best solution and the last one."""
 
@@ -135,7 +135,7 @@ def _train(
     spent = 0.0
     if stage := checkpoints.resumed:
         budget, spent = Budget(stage.seconds, stage.steps), stage.spent
-    best = solution = run(Clock(budget, started), spent)
+    best = solution = run(Clock(budget, started.wall, started), spent)
     while target and best.error.high > target and solution.record.status != INTERRUPTED:
         spent = solution.record.seconds
         took = spent - solution.record.history[0]["seconds"]
@@ -145,7 +145,7 @@ def _train(
         shortfall = min(MOST_GROWTH, solution.error.high / target)
         growth = min(MOST_GROWTH, max(LEAST_GROWTH, MARGIN * shortfall**2))
         budget = _next_try(limit, int(growth * solution.record.steps), spent, growth * took)
-        solution = run(Clock(budget, time.perf_counter()), spent)
+        solution = run(Clock(budget, time.perf_counter(), started), spent)
         best = min(best, solution, key=lambda each: each.error.high)
     return best, solution
 

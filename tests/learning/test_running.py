@@ -31,9 +31,9 @@ def same(left, right):
     )
 
 
-@pytest.mark.parametrize(("per_call", "per_row"), [(0.0, 1e-2), (1.0, 0.0)])
-def test_a_time_budget_holds_for_a_slow_payoff(per_call, per_row, seed, monkeypatch):
-    """Only the payoff moves this clock, and each reading a little."""
+@pytest.mark.parametrize(("per_call", "per_row", "core_share"), [(0.0, 1e-2, 0.0), (1.0, 0.0, 1.0)])
+def test_a_time_budget_holds_for_a_slow_payoff(per_call, per_row, core_share, seed, monkeypatch):
+    """Only the payoff moves this clock, and each reading a little. It may wait, or compute."""
     now = [0.0]
 
     def read():
@@ -45,6 +45,7 @@ def test_a_time_budget_holds_for_a_slow_payoff(per_call, per_row, seed, monkeypa
         return (x * x).sum(1)
 
     monkeypatch.setattr(time, "perf_counter", read)
+    monkeypatch.setattr(time, "process_time", lambda: now[0] * core_share)
     solution = kv.solve(dataclasses.replace(square(), payoff=slow), seconds=100, seed=seed)
     assert 90 < now[0] < 105
     assert solution.error.high < math.inf

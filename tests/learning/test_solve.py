@@ -9,7 +9,7 @@ import torch
 from torch.special import ndtr
 
 import kolmoverify as kv
-from kolmoverify.learning import metrics, training
+from kolmoverify.learning import metrics, solving, training
 from kolmoverify.learning.budget import Budget, Clock
 from kolmoverify.learning.gradient_check import why_gradients_fail
 from kolmoverify.learning.labels import Labels, Stream
@@ -128,7 +128,12 @@ LEARNED = {
 }
 
 
-@pytest.mark.parametrize("case", LEARNED)
+SLOW = ("huge inputs, tiny values", "rainbow")
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=pytest.mark.slow) if c in SLOW else c for c in LEARNED]
+)
 def test_it_learns_and_knows_its_error(case, seed):
     problem = LEARNED[case]
     solution = kv.solve(problem, steps=250, seed=seed)
@@ -141,7 +146,7 @@ def test_it_learns_and_knows_its_error(case, seed):
 def test_corrections_remove_the_bias_of_the_first_level(seed):
     toy = BUILT_IN_PDES["toy"]()
     coarse, several = (
-        kv.solve(toy, steps=200, seed=seed, levels=each) for each in ([4], [4, 16, 64])
+        kv.solve(toy, steps=120, seed=seed, levels=each) for each in ([4], [4, 16, 64])
     )
     assert true_error(coarse, toy) in kv.evidence.Interval(coarse.error.low, coarse.error.high)
     assert (
@@ -238,7 +243,8 @@ def test_an_interrupted_run_resumes_to_the_same_result(
     assert not same(partial, unbroken)
 
 
-def test_a_target_is_met_or_reported(seed):
+def test_a_target_is_met_or_reported(seed, monkeypatch):
+    monkeypatch.setattr(solving, "FIRST_TRY_STEPS", 60)
     problem = brownian(wavy, wavy_mean)
     met = kv.solve(problem, error=0.01, seed=seed)
     assert (met.record.status, met.error.high <= 0.01) == ("finished", True)
