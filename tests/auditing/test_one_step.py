@@ -60,6 +60,13 @@ def test_one_coordinate_of_a_hundred_is_named(slip, term, seed):
         assert "coordinate 71 " in found.finding
 
 
+def test_products_of_different_noises_are_no_defect_among_many(seed):
+    def euler_and_products(sde, t, x, h, noise):
+        return euler(sde, t, x, h, noise.dW) + noise.dW * noise.dW.roll(8, 1)
+
+    assert read(euler_and_products, chain(40), "weak", seed).judge(1.0) == "holds"
+
+
 def test_a_thousand_dimensions_are_read(seed):
     conditions = read("euler", chain(1000), "strong", seed)
     assert (conditions.judge(0.5), conditions.judge(1.0)) == ("holds", "refuted")

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kolmoverify.auditing.exact.extrapolation import Coefficient, Status
+from kolmoverify.auditing.exact.extrapolation import Coefficient, Status, agreed
 from kolmoverify.auditing.exact.moments import MEAN_POWERS, MomentCheck, central_powers
 from kolmoverify.auditing.exact.nodes import Columns, Nodes, Rule, drawn, in_general_position
 from kolmoverify.auditing.exact.pathwise import PathwiseCheck
@@ -77,14 +77,19 @@ class SiteReading:
         else:
             candidates = self._rules.exact(degree)
         per_step = not requirement.is_offset
-        for rule, may_refute in candidates:
+        hints: list[Coefficient] = []
+        for rule, is_tiny in candidates:
             defect, agree = check(rule, degree).defect(powers, halves, rounding, per_step=per_step)
             if defect.status is Status.ZERO:
                 return defect
-            if may_refute:
-                found = defect
-                if agree or defect.status is Status.DEFECT:
-                    break
+            if is_tiny:
+                hints.append(defect)
+                if len(hints) > 1 and (both := agreed(*hints)).status is Status.DEFECT:
+                    return both
+                continue
+            found = defect
+            if agree or defect.status is Status.DEFECT:
+                break
         return found
 
     @functools.cached_property

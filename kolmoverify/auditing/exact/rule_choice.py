@@ -13,17 +13,17 @@ from kolmoverify.auditing.exact.nodes import Columns, Nodes, Rule, drawn
 # Limits on the modelled seconds of one level, at one site.
 MOST_SECONDS, MOST_FURTHER_SECONDS = 3.0, 0.1  # of the first rule, and of any finer one
 SAMPLING_SECONDS, TIED_EFFORT = 2e-3, 50  # a tied scheme has no small problems to fail on
-MANY_NOISES, TINY_BITS = 16, 3
+MANY_NOISES, TINY_BITS = 32, (3, 4)
 SMALL_BITS = 8  # an array this small is not worth trying a smaller one first
 MOST_GRID_NODES = 50_000
 GROUPS, GROUP_SIZES = 32, (32, 1024)  # of samples. A smaller group's central moments are biased
 
 
 class Candidate(NamedTuple):
-    """Unless it `may_refute`, only a zero that the rule shows can be trusted."""
+    """A defect that a tiny rule shows counts only if another tiny rule shows the same."""
 
     rule: Rule
-    may_refute: bool = True
+    is_tiny: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,11 @@ class RuleChoice:
     def exact(self, degree: int) -> Iterator[Candidate]:
         """Those that are affordable, the cheapest first."""
         columns = self.columns
-        has_many = columns.noise_dim > MANY_NOISES
-        if degree == 3 and has_many and self._seconds(degree, TINY_BITS) <= MOST_SECONDS:
-            # It is exact unless the step multiplies different noises. Then its two rows may err
-            # alike, but they cannot cancel a defect.
-            yield Candidate(arrays.rule(columns, degree, TINY_BITS), may_refute=False)
+        if degree == 3 and columns.noise_dim > MANY_NOISES:
+            # These are exact unless the step multiplies different noises. Then the two rows of one
+            # err alike on a product once in 128 times, and all four once in 100,000.
+            affordable = [bits for bits in TINY_BITS if self._seconds(3, bits) <= MOST_SECONDS]
+            yield from (Candidate(arrays.rule(columns, 3, b), is_tiny=True) for b in affordable)
         if self.seconds(degree) > MOST_SECONDS:
             return
         first = self._first_bits(degree)
@@ -61,7 +61,7 @@ class RuleChoice:
             yield Candidate(random_rule(self.columns, min(size, most), seed))
 
     def seconds(self, degree: int) -> float:
-        """Of one level, with the first exact rule that may refute."""
+        """Of one level, with the first exact rule that is not tiny."""
         return self._seconds(degree, self._first_bits(degree))
 
     def _first_bits(self, degree: int) -> int:
