@@ -1,5 +1,6 @@
 """Say which Itô-Taylor term a failed condition gets wrong, and what slip that looks like."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,7 +17,7 @@ UNEXPLAINED = "unexplained"
 MOMENT_NAMES = {2: "variance", 3: "third moment", 4: "fourth moment", 5: "fifth moment"}
 SHOWN_COORDINATES = 6
 ERRORS_OF_A_VALUE = 3.0  # error bounds within which a value is not told from another
-MOST_DIGITS = 5
+LEAST_DIGITS, MOST_DIGITS = 4, 5  # of a coefficient, and of a factor
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,13 @@ def _blur(defect: Coefficient) -> np.ndarray:
     return np.broadcast_to(ERRORS_OF_A_VALUE * defect.error + defect.sampling, defect.value.shape)
 
 
+def _both(measured: float, required: float) -> str:
+    """With enough digits to show their difference."""
+    ratio = abs(required / (measured - required)) if measured != required else 0.0
+    digits = max(LEAST_DIGITS, round(math.log10(1 + ratio)) + 2)
+    return f"measured {measured:.{digits}g}, required {required:.{digits}g}"
+
+
 def _place(condition: Condition, point: int) -> str:
     site = condition.reading.site
     state = [f"{value:.3g}" for value in site.x[point].tolist()]
@@ -134,8 +142,8 @@ def _wrong_term(
 ) -> Diagnosis:
     (measured, required), (point, coordinate) = compared.values(), compared.worst
     finding = (
-        f"the {term} term is {compared.describe()} (measured {measured:.4g}, required "
-        f"{required:.4g}; coordinate {coordinate + 1} {_place(condition, point)})"
+        f"the {term} term is {compared.describe()} ({_both(measured, required)}; "
+        f"coordinate {coordinate + 1} {_place(condition, point)})"
     )
     return Diagnosis(problem, term, measured, required, finding, tuple(causes))
 
@@ -196,7 +204,7 @@ def _moment(problem: str, condition: Condition) -> Diagnosis:
         moment, parts, compared = _joint_moment(condition, index)
     (measured, required), term = compared.values(), f"{_size(halves)} term of {moment}"
     finding = (
-        f"the {term} is {compared.describe()} (measured {measured:.4g}, required {required:.4g}; "
+        f"the {term} is {compared.describe()} ({_both(measured, required)}; "
         f"{_place(condition, compared.worst[0])})"
     )
     causes = tuple(slips.in_moment(parts, compared.excess, compared.blur))

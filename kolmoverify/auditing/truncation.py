@@ -58,8 +58,9 @@ def _moves(bench: Bench, t: float, x: Tensor, h: float) -> Tensor:
     stepper, span = bench.stepper, bench.setup.T - bench.setup.t0
     m, generator = stepper.sde.structure.noise_dim, torch.Generator().manual_seed(0)
     inputs = {name: x.new_zeros(len(x), *shape_of(name, m)) for name in stepper.inputs}
+    # Signs, so that a wrong multiple of dW^2 - h does not pass for a drift that still changes.
     shakes = {
-        name: torch.randn(zero.shape, generator=generator, device="cpu").to(x) * h**0.5
+        name: torch.randn(zero.shape, generator=generator, device="cpu").sign().to(x) * h**0.5
         for name, zero in inputs.items()
         if zero.ndim == 2
     }
