@@ -80,7 +80,8 @@ class _Solver:
                 rows = np.flatnonzero(times == time)
                 given = [torch.from_numpy(array[rows]).to(self._batch) for array in arrays]
                 value = function(scalar(float(time), self._batch.device), *given)
-                values[(rows, *map(slice, value.shape[1:]))] = value.numpy(force=True)
+                unpadded = values[tuple(map(slice, (len(values), *value.shape[1:])))]
+                unpadded[rows] = value.numpy(force=True)
 
         result = jax.ShapeDtypeStruct(shape, states[0].dtype)
         return buffer_callback(on_buffers, result, vmap_method="broadcast_all")(t, *states)

@@ -119,7 +119,8 @@ class Regression:
         if not self._pathwise and self._marks_in_law is None:
             steppers, job = [self._reference, *self._faulty.values()], range(PATHS_FOR_MARKS)
             blocks = self._offsets(steppers, job, show, shared=False)
-            self._marks_in_law = sum(part.sum(-1, keepdim=True) for _, part in blocks) / len(job)
+            sums = torch.stack([part.sum(-1, keepdim=True) for _, part in blocks])
+            self._marks_in_law = sums.sum(0) / len(job)
         job, means = range(self.paths, self.paths + paths), GroupedMeans()
         for first, offsets in self._offsets(self._steppers, job, show, shared=True):
             error = offsets[:1]

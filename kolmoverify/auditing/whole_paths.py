@@ -32,6 +32,7 @@ FEWEST_PATHS, USUAL_PATHS, USUAL_PATHS_IN_LAW = 128, 1024, 8192
 FIRST_LOOK_SECONDS = 0.15
 MOST_STEPS, MOST_PATHS = 2**22, 2**32
 STREAMS_PER_PROBLEM = 64
+MOST_BREADTH_OF_THE_REFERENCE = 64  # tails that still blur its slope are a roughness of their own
 # Of the reference's steps to the smallest of the scheme's. An error of order 1 is resolved when
 # it is 10 times the reference's, so 8 loses only the finest level. Where that is too dear, 2
 # still shows a wrong limit, and the differences give the slope.
@@ -174,7 +175,7 @@ class WholePaths:
 
         while run := self._grown(("reference",), make, USUAL_PATHS, size):
             reading = _read(run.strong(DIFFERENCES), DIFFERENCES, order)
-            if reading.seen is not Seen.NOISY or size.breadth >= 64:
+            if reading.seen is not Seen.NOISY or size.breadth >= MOST_BREADTH_OF_THE_REFERENCE:
                 return reading.seen in (Seen.CLEAR, Seen.NO_ERROR)
             size = replace(size, breadth=4 * size.breadth)
         return False
@@ -190,7 +191,7 @@ class WholePaths:
 
     def level_differences(self) -> ErrorCurve | None:
         run = self._convergence(Size(), truth=True)
-        return run and run.strong(DIFFERENCES)
+        return None if run is None else run.strong(DIFFERENCES)
 
     @property
     def _has_exact(self) -> bool:
