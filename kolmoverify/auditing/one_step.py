@@ -148,6 +148,9 @@ def _confirmed(condition: Condition, longer: SiteReading) -> Condition:
         return replace(condition, defect=None)
     if second.status is Status.ZERO:
         return Condition(condition.requirement, longer, second)
+    # A step that moves x however small h is reads other states later on, so its defect changes.
+    if condition.requirement.halves == 0 and second.status is Status.DEFECT:
+        return condition
     return replace(condition, defect=agreed(first, second))
 
 

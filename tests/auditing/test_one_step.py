@@ -195,6 +195,17 @@ def test_a_fault_in_the_history_is_named(array, seed):
     assert (found.term, found.measured / found.required) == ("h", pytest.approx(0.995))
 
 
+def test_a_step_that_drifts_off_at_any_size_is_named(seed):
+    right = adams_bashforth()
+
+    @kv.scheme(init=right.init)
+    def inflating(sde, t, x, h, noise, state):
+        moved, state = right(sde, t, x, h, noise, state)
+        return 1.01 * moved, state
+
+    assert "however small h is" in explained(inflating, ADDITIVE, "strong", 0.5, seed).summary
+
+
 def test_a_long_start_refutes_nothing(seed):
     problem = problems.forced_brownian_motion()
     scheme = adams_bashforth(starting_steps=6)
