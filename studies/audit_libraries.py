@@ -13,6 +13,11 @@ LEFT_OUT = (
     "equation; torchsde's adjoint methods; adaptive stepping; and sdeint's `itoint` and "
     "`stratint`, which accept no increments and call `itoSRI2` and `stratSRS2`."
 )
+SINCE_THE_LAST_RELEASE = (
+    "No verdict differs from that of release 0.2.0, although the battery now has other shapes, "
+    "times and scales. `stratKP2iS` was refuted there by its slope alone, and one step now names "
+    "its term. It runs with `rtol=1e-9`, so that its root finder does not blur that term."
+)
 
 
 def claims(scheme: kv.Scheme) -> str:
@@ -61,7 +66,7 @@ if __name__ == "__main__":
         row(library, name) for library in adapters.LIBRARIES for name in adapters.catalogue(library)
     ]
     intro = "Each script confirms a refutation with that library alone."
-    body = [intro, table(rows), LEFT_OUT]
+    body = [intro, table(rows), SINCE_THE_LAST_RELEASE, LEFT_OUT]
     command = "python studies/audit_libraries.py"
     write(
         "libraries/README.md",

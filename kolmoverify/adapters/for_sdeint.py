@@ -24,6 +24,8 @@ from kolmoverify.sde import SDE
 from kolmoverify.simulation import scalar
 
 SOLVED_STEPS = {*SINGLE.ends, *SHORT.ends, *LONG.ends}  # those that the order conditions read
+# Its default of 1e-4 stops after one Newton step once h is small, which blurs the terms read there.
+ROOT_TOLERANCE = 1e-9
 
 
 @dataclass(frozen=True)
@@ -155,7 +157,9 @@ def _two_step(name: str) -> Scheme:
         for path, y0 in enumerate(record.x0):
             # Where its solver gives up, the path counts as blown up.
             with contextlib.suppress(RuntimeError):
-                states = sdeint.stratKP2iS(drift, diffusion, y0, times, dW=dW[path], J=J[path])
+                states = sdeint.stratKP2iS(
+                    drift, diffusion, y0, times, dW=dW[path], J=J[path], rtol=ROOT_TOLERANCE
+                )
                 ends[path] = states[-1]
         return torch.from_numpy(ends).to(x), record
 
