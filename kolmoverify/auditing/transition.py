@@ -164,5 +164,5 @@ def _plot(found: WeakErrors, order: float) -> Plot:
         Series("the scheme", h, errors),
         Series.guide(f"order {order:g}", h, (h[0], errors[0]), order),
     )
-    error = "largest error in the mean of sin X, cos X, sin 2X or cos 2X"
+    error = "largest error in E sin kX or E cos kX"
     return Plot("Weak error on a periodic equation", "step size h", error, series)
