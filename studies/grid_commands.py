@@ -13,19 +13,28 @@ from recording import REPORTS, Row, best_of, growth_row, seconds
 
 import kolmoverify as kv
 
-AUDITS = ("euler", "milstein-area", "sriw1", "platen", "implicit-euler", "torchsde:milstein")
+AUDITS = ("euler", "milstein-area", "sriw1", "platen", "theta", "tied_to_100.py")
+LIBRARY_AUDITS = ("torchsde:milstein", "diffrax:ReversibleHeun", "sdeint:stratKP2iS")
+
+TIED_TO_100 = """
+import kolmoverify as kv
+model = kv.SDE(lambda t, x: x.roll(1, 1).sin() - x, lambda t, x: 0.3 * x + 0.1, 100)
+@kv.scheme(strong=0.5, weak=1.0, sde=model)
+def step(sde, t, x, h, noise):
+    return x + sde.drift(t, x) * h + sde.diffuse(t, x, noise.dW)
+"""
 
 PREDICT_BY_HAND = """
 import sys, pandas, torch, safetensors.torch
 weights = safetensors.torch.load_file("model.safetensors")
 table = pandas.read_csv(sys.argv[1])
 low, high = weights.pop("low"), weights.pop("high")
-hidden = z = ((torch.tensor(table.to_numpy()) - (low + high) / 2) / ((high - low) / 2)).float()
-*layers, last = (weights[name] for name in sorted(weights))
+hidden = z = (torch.tensor(table.to_numpy()) - (low + high) / 2) / ((high - low) / 2)
+*layers, last = (weights[name].double() for name in sorted(weights))
 for layer in layers:
     hidden = torch.nn.functional.silu(torch.addmm(layer[:, -1], hidden, layer[:, :-1].T))
 u = torch.cat([hidden, z, z * z - 1 / 3], 1) @ last[0, :-1] + last[0, -1]
-table.assign(u=u.double().numpy()).to_csv(sys.stdout, index=False)
+table.assign(u=u.numpy()).to_csv(sys.stdout, index=False)
 """
 
 ON_RANKS = """
@@ -73,7 +82,8 @@ def command_rows(place: Path) -> Iterator[Row]:
     # These two also renew their reports.
     yield row("kolmoverify.studies.rates", REPORTS.parent)
     yield row("kolmoverify verify", REPORTS.parent)
-    yield from (row(f"kolmoverify audit {name}") for name in AUDITS)
+    (place / "tied_to_100.py").write_text(TIED_TO_100)
+    yield from (row(f"kolmoverify audit {name}") for name in (*AUDITS, *LIBRARY_AUDITS))
     yield row("kolmoverify samples 100,200,200,1 --eps 0.01")
     yield row("kolmoverify train toy --seconds 5 --out toy.safetensors")
 

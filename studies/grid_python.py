@@ -1,5 +1,6 @@
 """The speed grid's rows for the other Python calls, and for ten times the work."""
 
+import copy
 import functools
 import time
 from collections.abc import Callable, Iterator
@@ -42,7 +43,7 @@ def mlmc_rows() -> Iterator[Row]:
         return total
 
     for rmse, bound in ((3e-3, "per-step overhead"), (5e-5, "")):
-        run = functools.partial(kv.mlmc, equation.sde(), payoff, x0=1.0, T=1.0, rmse=rmse)
+        run = functools.partial(kv.mlmc, equation.sde(), payoff, x0=1.0, T=1.0, rmse=rmse, seed=0)
         levels = [(level.steps, level.samples) for level in run().levels if level.used]
         ours = Entry("kolmoverify", lambda run=run: run().value)
         loop = Entry("torch loop", functools.partial(by_hand, levels))
@@ -86,7 +87,10 @@ def _adam_loop(problem: kv.Kolmogorov) -> Callable[[torch.Tensor], torch.Tensor]
 def training_rows() -> Iterator[Row]:
     for d in (1, 30, 1000):
         problem = problems.BUILT_IN_PDES["heat"](d)
-        points, ours = problem.box.sample(2048, seed=5), kv.solve(problem, seconds=TRAINING_SECONDS)
+        points, ours = (
+            problem.box.sample(2048, seed=5),
+            kv.solve(problem, seconds=TRAINING_SECONDS, seed=0),
+        )
         own, loop = (
             float((f(points) - problem.oracle(points)).square().mean().sqrt())
             for f in (ours, _adam_loop(problem))
@@ -101,11 +105,11 @@ def training_rows() -> Iterator[Row]:
 def solution_rows() -> Iterator[Row]:
     problem = problems.BUILT_IN_PDES["rainbow"](5)
     solution = kv.solve(problem, steps=50)
-    network, points = solution.networks[0], problem.box.sample(10**6)
+    network, points = copy.deepcopy(solution.networks[0]).double(), problem.box.sample(10**6)
 
     @torch.inference_mode()
     def by_hand(rows: torch.Tensor, batch: int) -> float:
-        values = torch.cat([network(((x - 100) / 2).float()) for x in rows.split(batch)])
+        values = torch.cat([network((x - 100) / 2) for x in rows.split(batch)])
         return solution.centre + solution.spread * float(values.mean())
 
     for count, bound in ((10, "per-step overhead"), (10**6, "matrix product")):

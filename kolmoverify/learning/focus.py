@@ -9,6 +9,7 @@ from torch.special import ndtr, ndtri
 
 FOCUSED_SHARE = 0.5  # of the points, so that no weight is above 2
 FLAT = 1e3  # the width along an input on which a feature does not depend
+SURROUNDINGS = (4, 16)  # times a feature's widths
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Focus:
     def __add__(self, other: "Focus") -> "Focus":
         centres = torch.cat([self.centres, other.centres])
         return Focus(centres, torch.cat([self.widths, other.widths]))
+
+    def with_surroundings(self) -> "Focus":
+        """With wider laws about the same centres, which reach a feature that has moved."""
+        widths = [(factor * self.widths).clamp(max=FLAT) for factor in (1, *SURROUNDINGS)]
+        return Focus(self.centres.repeat(len(widths), 1), torch.cat(widths))
 
     def to(self, device: torch.device | str) -> "Focus":
         return Focus(self.centres.to(device), self.widths.to(device))

@@ -162,6 +162,9 @@ class Measurement:
             )
             findings = search_box(residuals, fractions, LEAST_MASS, is_late)
             outliers, focus = findings.outliers, known + findings.focus
+        # The searches take fewer time steps than the finest level, where a feature lies elsewhere.
+        if not labels.is_exact:
+            focus = focus.with_surroundings()
 
         is_plain = torch.ones(searched, dtype=torch.bool, device="cpu")
         is_plain[outliers] = False

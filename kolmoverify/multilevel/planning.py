@@ -14,12 +14,11 @@ from kolmoverify.evidence import Moments
 from kolmoverify.multilevel.ladder import SAMPLES_PER_KURTOSIS, Ladder, Rung
 from kolmoverify.multilevel.outcomes import SIZE_BAND
 from kolmoverify.multilevel.rates import bias_rate, fails_to_fall, remainder, stays_risen
-from kolmoverify.noise import GROUP
 
 BIAS_LEVELS = 3
 LEAST_CONSTANT_PATHS = 2**22
 PAYOFFS_PER_KURTOSIS = 50  # the first term is cheap, and its variance is then known to a seventh
-STEPS_PER_PAYOFF = 4  # starting a path, reading its payoff and summing that take about as long
+STEPS_PER_PAYOFF = 1  # reading a payoff and summing it, inside the kernel, take about as long
 RESOLVING_COST = 2**26  # per level, spent on learning a variance that hardly matters
 # The most by which the payoff's variances on two grids differ on a stable level, and the same
 # where rare paths carry them.
@@ -224,10 +223,7 @@ class Planner:
     def _work(self, term: Term) -> float:
         """The time of one sample, in steps."""
         grids = 2 if term.coupled else 1
-        # Normals come in groups, however few a path takes, and are about half of a step's work.
-        noise_dim = self.ladder.sampler.setup.sde.structure.noise_dim
-        unused = max(0.0, GROUP / noise_dim - len(self.rungs[term.rung].level.fine))
-        return self.cost(term) + unused / 2 + STEPS_PER_PAYOFF * grids
+        return self.cost(term) + STEPS_PER_PAYOFF * grids
 
     def _effort(self, variances: dict[Term, float]) -> float:
         return sum(math.sqrt(v * self._work(term)) for term, v in variances.items())
