@@ -25,16 +25,18 @@ SECONDS_PER_LONE_STEP = 1.2e-4  # of a solver that takes one path at a time
 
 
 class Price(NamedTuple):
-    """Of a run: a part for calling the steps, whatever the paths, and a part for each path."""
+    """Of a run: a part for calling the steps, whatever the paths, and a part for each path.
+    It calls the `eager_steps` from Python."""
 
     calls: float
     per_path: float
+    eager_steps: int
 
     @classmethod
     def of(cls, tracks: Iterable[tuple[Stepper, int]], span: float) -> "Price":
         """For these steppers, each with its count of steps. Those that repay compiling only
         through their calls are priced as they will run."""
-        calls = per_path = 0.0
+        calls, per_path, eager_steps = 0.0, 0.0, 0
         for stepper, steps in tracks:
             h, prices = span / steps, stepper.compiler.prices
             load, sde = stepper.workload(h), stepper.sde
@@ -47,9 +49,9 @@ class Price(NamedTuple):
                 per_path += steps * DEARER * stepper.cost(h) * NODES_PER_NORMAL * prices.node
             else:
                 calling = load.eager_seconds(prices, paths=0)
-                calls += steps * calling
+                calls, eager_steps = calls + steps * calling, eager_steps + steps
                 per_path += steps * DEARER * (load.eager_seconds(prices, paths=1) - calling)
-        return cls(calls, per_path)
+        return cls(calls, per_path, eager_steps)
 
     def for_paths(self, paths: int) -> float:
         return self.calls + self.per_path * paths
@@ -71,21 +73,25 @@ class Budget:
         self._work = self._least_refused = self._share_done = 0.0
         self._last_lap = self._longest_lap = 0.0
         self._pace = 1.0  # seconds on the clock for each of the model's, in the latest run
+        self._step_seconds: list[float] = []  # no model sees what a step does outside torch
 
-    def allows(self, work: float, *, is_needed: bool) -> bool:
+    def allows(self, work: float, *, is_needed: bool, eager_steps: int = 0) -> bool:
         if self._seconds is None and not is_needed and work > FOR_CURIOSITY:
             return False
-        fits = self._work + work <= ALLOWANCE if self._seconds is None else self.on_time(work)
+        if self._seconds is None:
+            fits = self._work + work <= ALLOWANCE
+        else:
+            fits = self.on_time(work, eager_steps)
         if not fits:
             self._least_refused = min(self._least_refused or work, work)
         return fits
 
-    def on_time(self, work: float = 0.0) -> bool:
+    def on_time(self, work: float = 0.0, eager_steps: int = 0) -> bool:
         """Whether this much work ends within `seconds`. Without those, it always does."""
         if self._seconds is None:
             return True
-        elapsed, pace = self._ranks.largest([perf_counter() - self._started, self._pace])
-        return elapsed + pace * work <= self._seconds
+        foreseen = max(self._pace * work, eager_steps * min(self._step_seconds, default=0.0))
+        return self._ranks.largest([perf_counter() - self._started + foreseen])[0] <= self._seconds
 
     def allows_another_lap(self) -> bool:
         """For work that has no price: whether the longest time between two of these questions
@@ -98,13 +104,16 @@ class Budget:
         return self._ranks.largest([elapsed + 2 * self._longest_lap])[0] <= self._seconds
 
     @contextmanager
-    def spending(self, price: Callable[[], float]) -> Iterator[None]:
+    def spending(self, price: Callable[[], float], eager_steps: int = 0) -> Iterator[None]:
         """The work is priced afterwards, when it is known whether its steps were compiled."""
         started = perf_counter()
         yield
         work = price()
         self._work += work
-        self._pace = (perf_counter() - started) / work
+        took = perf_counter() - started
+        self._pace = took / work
+        if eager_steps:
+            self._step_seconds.append(took / eager_steps)
         self.tick()
 
     def reached(self, share: float) -> None:

@@ -85,7 +85,7 @@ class Trial:
         self.classes = self.bench.setup.sde.structure.classes
         span = self.bench.setup.T - self.bench.setup.t0
         price = Price.of([(self.bench.stepper, hygiene.CALLS)], span)
-        with budget.spending(lambda: price.for_paths(hygiene.PATHS)):
+        with budget.spending(lambda: price.for_paths(hygiene.PATHS), price.eager_steps):
             self.flaw = hygiene.flaw(self.bench)
         self.inquiries = {kind: Inquiry(self, kind) for kind in (LIMIT, *case.first_orders)}
 

@@ -250,10 +250,11 @@ class WholePaths:
             self._first_paths[key] = run.price.paths_within(seconds, FEWEST_PATHS, usual)
         run, wanted = self._runs[key], self._first_paths[key] * size.breadth
         if run.paths < wanted:
-            work = run.price.for_paths(wanted - run.paths)
-            if wanted > MOST_PATHS or not self._budget.allows(work, is_needed=size.is_needed):
+            added, price = wanted - run.paths, run.price
+            if wanted > MOST_PATHS or not self._budget.allows(
+                price.for_paths(added), is_needed=size.is_needed, eager_steps=price.eager_steps
+            ):
                 return None
-            added = wanted - run.paths
             with self._budget.spending(lambda: run.price.for_paths(added)):
                 run.add(added, self._budget.tick)
         return run

@@ -75,10 +75,16 @@ def test_seconds_let_it_go_on_until_it_decides(blind, monkeypatch, seed):
     assert kv.audit(milstein(strong=0.5), seed=seed, seconds=3600, **ALONE).verdict == "holds"
 
 
-def test_seconds_are_kept_and_unread_problems_block_holds(slow_step, seed):
+def test_whole_paths_are_not_begun_with_a_step_too_slow_for_the_seconds(slow_step, seed):
     scheme, now = slow_step
     result = kv.audit(scheme, seed=seed, seconds=4)
-    assert now[0] <= 4
+    assert now[0] <= 4 and result.cost == 0
+
+
+def test_seconds_are_kept_and_unread_problems_block_holds(slow_step, seed):
+    scheme, now = slow_step
+    result = kv.audit(scheme, seed=seed, seconds=2)
+    assert now[0] <= 2
     assert result.verdict == "inconclusive"
     assert "were not reached" in result.reason and "--seconds" in result.reason
 
