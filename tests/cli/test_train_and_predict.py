@@ -20,8 +20,6 @@ from kolmoverify.cli.outputs import Outputs
 
 PROBLEM = """\
 import kolmoverify as kv
-from kolmoverify.learning import training
-training.CHECKPOINT_SECONDS = 0.2
 sde = kv.SDE(lambda t, x: 0 * x, lambda t, x, sigma: sigma + 0 * x, 1)
 problem = kv.Kolmogorov(
     sde, lambda x: x[:, 0] ** 2, -2, 2000, 1.0, {"sigma": (0.1, 1.0)}, "euler", name="=$x^$ <b>"
@@ -62,7 +60,11 @@ def test_a_killed_run_resumes_to_the_same_model(folder, tmp_path):
         "--steps=200",
         f"--out={tmp_path}/m.safetensors",
     ]
-    with subprocess.Popen([sys.executable, "-m", "kolmoverify", *arguments]) as process:
+    saving_often = (
+        "import runpy, kolmoverify.learning.training as t; t.CHECKPOINT_SECONDS = 0.2; "
+        "runpy.run_module('kolmoverify', run_name='__main__')"
+    )
+    with subprocess.Popen([sys.executable, "-c", saving_often, *arguments]) as process:
         while process.poll() is None and not (tmp_path / "m.safetensors.checkpoint").exists():
             time.sleep(0.01)
         process.kill()
