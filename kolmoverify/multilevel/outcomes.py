@@ -15,6 +15,9 @@ from kolmoverify.multilevel.tilts import Tilt
 
 UNSEEN = 3  # an outcome that N paths never met has a chance below 3 / N, with 95% confidence
 TAIL_CHANCE = 2e-3  # a pilot of 2,048 paths misses an outcome this likely once in 60 runs
+# Changes between two grids are rare for any barrier, and a tilt costs ten times a plain path. So
+# down to this chance they are left to enough plain paths.
+CHANGE_CHANCE = 1e-4
 TAIL_SHARE = 1 / 3  # of the variance. A normal law has 2% there, and a call on GBM 7%
 SIZE_BAND = 4.0  # outcomes within this factor of each other count as one size
 WEIGHED_BY = 4  # effective paths, that it takes to say how likely a size is
@@ -98,10 +101,6 @@ class Outcomes:
         least = torch.minimum(self.fine.abs(), self.coarse.abs())
         return torch.where(self.fine * self.coarse > 0, least.copysign(self.fine), 0.0)
 
-    @property
-    def variance(self) -> float:
-        return float(self.chances @ self.fine**2 - (self.chances @ self.fine) ** 2)
-
     def needs_a_tilt(self, tolerance: float) -> bool:
         """Whether paths too rare for a pilot carry the payoff's variance, or its change's."""
         if not self.fine[self.is_plain].any():
@@ -109,19 +108,23 @@ class Outcomes:
         # These grids may understate the payoff's tail without being too coarse to fit a tilt on.
         if self._tail_matters(self.fine.abs(), tolerance / MISJUDGED):
             return True
+        return self._tail_matters((self.fine - self.coarse).abs(), tolerance, CHANGE_CHANCE)
+
+    def has_rare_changes(self, tolerance: float) -> bool:
+        """Whether a pilot could miss the paths that carry the variance of the payoff's change."""
         return self._tail_matters((self.fine - self.coarse).abs(), tolerance)
 
-    def _tail_matters(self, sizes: Tensor, tolerance: float) -> bool:
-        tail, squares = self.tail_chances(sizes), sizes**2
+    def _tail_matters(self, sizes: Tensor, tolerance: float, chance: float = TAIL_CHANCE) -> bool:
+        tail, squares = self.tail_chances(sizes, chance), sizes**2
         return bool(
             tail @ sizes > tolerance and tail @ squares > TAIL_SHARE * (self.chances @ squares)
         )
 
-    def tail_chances(self, sizes: Tensor) -> Tensor:
-        """The chances of the largest sizes, up to `TAIL_CHANCE` in all, and 0 for the others."""
+    def tail_chances(self, sizes: Tensor, chance: float = TAIL_CHANCE) -> Tensor:
+        """The chances of the largest sizes, up to `chance` in all, and 0 for the others."""
         order = sizes.argsort(descending=True, stable=True)
         ordered = self.chances[order]
-        room = (TAIL_CHANCE - (ordered.cumsum(0) - ordered)).relu()
+        room = (chance - (ordered.cumsum(0) - ordered)).relu()
         return torch.empty_like(ordered).index_copy_(0, order, torch.minimum(ordered, room))
 
     def is_unbounded(self, tolerance: float) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor
 from kolmoverify.multilevel.fitting import fitted, gain
 from kolmoverify.multilevel.leads import distinct, gap, new_leads, refined, time_profile
 from kolmoverify.multilevel.levels import Level
-from kolmoverify.multilevel.outcomes import UNSEEN, Outcomes, effective_count
+from kolmoverify.multilevel.outcomes import CHANGE_CHANCE, UNSEEN, Outcomes, effective_count
 from kolmoverify.multilevel.sampler import LevelSampler, Samples
 from kolmoverify.multilevel.tilts import Tilt
 from kolmoverify.multilevel.trial_tilts import COMPONENTS_PER_LEAD, TrialTilts
@@ -31,9 +31,6 @@ PLAIN, SURVEY, SCALED = 0.15, 0.35, 0.5
 # The shares in the final tilt. The first two bound the weights wherever the fit is wrong.
 KEPT_PLAIN, KEPT_SURVEY, FITTED = 0.25, 0.1, 0.65
 MOST_COUNTED = 2.0**62  # paths
-# Plain paths are cheaper than a longer search while they are this few, beside those that the
-# variance calls for anyway.
-SPARE_SHARE = 1 / 64
 
 
 @dataclass(frozen=True)
@@ -42,7 +39,7 @@ class Tails:
 
     `tilt` makes the rare outcomes common, or is None if plain paths will do. Payoffs are weighted
     about the `centre`, and the `largest` was that far from it. Outcomes up to the size `unweighed`
-    were met but could not be weighed, and call for `least_paths` plain ones.
+    were met but could not be weighed, and call for `least_paths` plain ones, as rare changes do.
 
     With `unbounded`, the payoff grew as fast as its outcomes got rare. With `too_coarse`, the
     level's grids misjudge how rare some are, and a finer level should be searched.
@@ -129,9 +126,9 @@ class _Search:
 
     @property
     def is_plain(self) -> bool:
-        """Whether plain paths will meet all that matters, at about their usual cost."""
-        spare = max(FIRST_PATHS, SPARE_SHARE * self.outcomes.variance / self.tolerance**2)
-        return not (self.needs_a_tilt or self.has_faint_trace) and self.least_paths <= spare
+        """Whether plain paths will meet all that matters, at about their usual cost. Even the
+        finest level has to run the least paths, so a longer search is cheaper than many."""
+        return not (self.needs_a_tilt or self.has_faint_trace) and self.least_paths <= FIRST_PATHS
 
     @property
     def is_settled(self) -> bool:
@@ -184,18 +181,20 @@ class _Search:
         self._judge()
 
     def findings(self) -> Tails:
-        tilt = None
+        tilt, least_paths = None, self.least_paths
         if self.needs_a_tilt:
             kept = [(KEPT_PLAIN, self.trials.plain()), (KEPT_SURVEY, self.survey)]
             last = [(1.0, self.trials.towards(lead)) for lead in self.known_leads()]
             best = fitted(Tilt.mixing([(1.0, self.tilt), *last]), self.outcomes, self.tolerance)
             tilt = Tilt.mixing([*kept, (FITTED, best)]).merged()
+        elif self.outcomes.has_rare_changes(self.tolerance):
+            least_paths = max(least_paths, UNSEEN / CHANGE_CHANCE)
         return Tails(
             tilt=tilt,
             centre=self.centre,
             largest=float((self.discovered + self.outcomes).fine.abs().max()),
             unweighed=self.unweighed,
-            least_paths=math.ceil(min(self.least_paths, MOST_COUNTED)),
+            least_paths=math.ceil(min(least_paths, MOST_COUNTED)),
             unbounded=self.outcomes.is_unbounded(self.tolerance),
             too_coarse=self.outcomes.is_too_coarse(
                 self.discovered, self.tolerance, self.needs_a_tilt

@@ -90,3 +90,12 @@ def test_an_unstable_scheme_far_out_is_no_heavy_tail(seed):
     """By Itô's formula, the stationary law has E[x^4] = 1/2."""
     cubic = kv.SDE(lambda t, x: -(x**3), lambda t, x: 1 + 0 * x, dim=1)
     assert_right(cubic, lambda x: first(x) ** 4, 0.5, 0.03, seed, T=4.0)
+
+
+@pytest.mark.parametrize("offset", range(3))
+def test_an_ordinary_barrier_gets_no_tilt(offset, seed):
+    model = kv.problems.gbm(0.05, 0.2)
+    payoff = kv.barrier(lambda x: (x[:, 0] - 1).relu(), lower=0.85)
+    job = {"x0": model.x0, "T": 1.0, "rmse": 5e-4, "scheme": "milstein"}
+    result = kv.mlmc(model.sde, payoff, seed=seed + offset, **job)
+    assert "reached" in str(result) and "weighed" not in str(result)
