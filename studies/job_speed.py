@@ -92,7 +92,7 @@ def mlmc_rows(device: str, earlier: Path | None) -> list[Row]:
 
 
 def label_rows(runtime: Runtime) -> list[Row]:
-    labels = Labels(problems.BUILT_IN_PDES["heston"](), None, 0, runtime)
+    labels = Labels(problems.BUILT_IN_PDES["heston"](), None, 0, runtime.compiling(True))
     points, rows = labels.box.sample(4096).to(runtime.device), []
     for steps in (4, 16, 64):
         draw = (labels.level(steps), 32, Stream.TRAINING, 0)
@@ -121,7 +121,7 @@ def main(
         + (" The earlier release is 0.2.0." if earlier else ""),
         table(mlmc_rows(device, earlier)),
         "## Heston labels",
-        "For 4,096 points with 32 pairs of paths each.",
+        "For 4,096 points with 32 pairs of paths each, compiled.",
         table(label_rows(runtime)),
     ]
     command = f"python studies/job_speed.py --device {device}" + (
